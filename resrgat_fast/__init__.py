@@ -1,0 +1,34 @@
+"""Fused CPU and GPU kernels for attention on graphs with edge types."""
+
+import torch
+
+from . import reference
+from .backends import available_backends, backend_for, use_backend
+from .graph import Graph
+from .nn.resrgat import ResRGAT, ResRGATConv
+from .nn.sgru import SGRU
+from .ops.edge_mlp import edge_mlp
+from .ops.segment_attention import segment_attention
+from .ops.segment_softmax import scatter_softmax, segment_softmax
+
+__version__ = "0.1.0"
+__all__ = [
+    "SGRU",
+    "Graph",
+    "ResRGAT",
+    "ResRGATConv",
+    "available_backends",
+    "backend_for",
+    "edge_mlp",
+    "reference",
+    "scatter_softmax",
+    "segment_attention",
+    "segment_softmax",
+    "use_backend",
+]
+
+# `reference.<op>` is the public op, pinned to plain PyTorch.
+for _op in (edge_mlp, scatter_softmax, segment_attention, segment_softmax):
+    setattr(reference, _op.__name__, use_backend("reference")(_op))
+
+torch.serialization.add_safe_globals([Graph])

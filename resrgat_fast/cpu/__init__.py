@@ -1,0 +1,1 @@
+"""Launchers of the C++ kernels. `api` lists them."""

@@ -1,0 +1,31 @@
+"""Loads the build of the C++ kernels that suits this processor."""
+
+import ctypes
+import importlib
+import importlib.util
+from typing import Any
+
+import torch
+
+# Best first. Only x86-64 has the first two.
+_BUILDS = {"AVX512": ("avx512", "avx2", "generic"), "AVX2": ("avx2", "generic")}
+
+
+def _load() -> Any:
+    builds = _BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("generic",))
+    names = [f"{__package__}._{build}" for build in builds]
+    name = next((name for name in names if importlib.util.find_spec(name)), None)
+    if name is None:
+        raise ImportError("it was not built; install a C++17 compiler and reinstall the package")
+    module = importlib.import_module(name)
+    parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    module.set_parallel_for(ctypes.cast(parallel_for, ctypes.c_void_p).value)
+    return module
+
+
+native: Any = None
+LOAD_ERROR: str | None = None
+try:
+    native = _load()
+except (ImportError, OSError, AttributeError) as error:
+    LOAD_ERROR = f"the C++ extension did not load ({error})"

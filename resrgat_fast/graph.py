@@ -1,0 +1,169 @@
+"""A graph that is checked and sorted once, and serves every layer."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .checks import check_device, check_indices, check_range
+from .layout import MAX_ITEMS, MAX_TYPES, View
+from .ops.prepare import prepare
+from .reference.edges import stored_edges
+
+FORMAT_VERSION = 1
+
+
+def _count(name: str, value: Any) -> int:
+    if not isinstance(value, (int, torch.SymInt)):
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
+        value = operator.index(value)
+    if value < 0:
+        raise ValueError(f"{name} must not be negative, got {value}")
+    return value
+
+
+class Graph:
+    """An immutable copy of some edges, in the orders that the kernels read.
+
+    It goes wherever `edge_index` goes. Building it takes linear time on the CPU, and one host
+    synchronisation on a GPU; using it takes none.
+
+    Args:
+        edge_index: `[2, E]` sources and targets, of any integer type.
+        edge_type: `[E]` relations, or None.
+        num_nodes: a count, or `(sources, targets)` for a bipartite graph.
+        num_relations: a bound on `edge_type`. Needed only inside `torch.compile`.
+    """
+
+    def __init__(
+        self,
+        edge_index: Tensor,
+        edge_type: Tensor | None,
+        num_nodes: int | tuple[int, int],
+        *,
+        num_relations: int | None = None,
+    ) -> None:
+        edge_index = check_indices("edge_index", edge_index, (2, "E"))
+        if edge_type is not None:
+            edge_type = check_indices("edge_type", edge_type, (edge_index.size(1),))
+            check_device("edge_type", edge_type, edge_index.device)
+        pair = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
+        if len(pair) != 2:
+            raise ValueError(f"num_nodes must be a count or (sources, targets), got {num_nodes}")
+        sources, targets = _count("num_nodes", pair[0]), _count("num_nodes", pair[1])
+        if not torch.compiler.is_exporting() and edge_index.size(1) + sources + targets > MAX_ITEMS:
+            raise ValueError(
+                f"num_nodes {num_nodes} and the {edge_index.size(1)} edges of edge_index exceed "
+                f"the limit of {MAX_ITEMS} sources, targets and edges together"
+            )
+        if num_relations is not None and not 0 < num_relations <= MAX_TYPES:
+            raise ValueError(f"num_relations must be in [1, {MAX_TYPES}], got {num_relations}")
+        self.buffer, self.view = prepare(edge_index, edge_type, sources, targets, num_relations)
+
+    @property
+    def num_sources(self) -> int:
+        return self.view.num_sources
+
+    @property
+    def num_targets(self) -> int:
+        return self.view.num_targets
+
+    @property
+    def num_edges(self) -> int:
+        return self.view.num_edges
+
+    @property
+    def device(self) -> torch.device:
+        return self.buffer.device
+
+    @property
+    def edge_index(self) -> Tensor:
+        """A copy of the edges, in the caller's order."""
+        return torch.stack(stored_edges(self.buffer, self.view)[:2])
+
+    @property
+    def edge_type(self) -> Tensor | None:
+        """A copy of the edge types, in the caller's order."""
+        return stored_edges(self.buffer, self.view)[2] if self.view.typed else None
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Graph":
+        """The same graph on `device`, with nothing sorted again."""
+        return self._with(self.buffer.to(device=device, non_blocking=non_blocking))
+
+    def cpu(self) -> "Graph":
+        return self.to("cpu")
+
+    def cuda(self, device: torch.device | int | None = None, non_blocking: bool = False) -> "Graph":
+        return self.to("cuda" if device is None else device, non_blocking)
+
+    def pin_memory(self) -> "Graph":
+        return self._with(self.buffer.pin_memory())
+
+    def _with(self, buffer: Tensor) -> "Graph":
+        graph = Graph.__new__(Graph)
+        graph.buffer, graph.view = buffer, self.view
+        return graph
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, "buffer": self.buffer, "sizes": list(self.view[:8])}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] != FORMAT_VERSION:
+            raise ValueError(
+                f"this Graph has format version {state['version']}, and this release reads "
+                f"version {FORMAT_VERSION}: upgrade resrgat_fast"
+            )
+        self.buffer, self.view = state["buffer"], View(*state["sizes"])
+
+    def __repr__(self) -> str:
+        return (
+            f"Graph(num_sources={self.num_sources}, num_targets={self.num_targets}, "
+            f"num_edges={self.num_edges}, typed={bool(self.view.typed)}, device='{self.device}')"
+        )
+
+
+class HoldsGraph:
+    """Base of structures that go wherever their `graph` goes."""
+
+    graph: Graph
+
+
+Edges = Tensor | Graph | HoldsGraph
+
+
+def as_graph(
+    edges: Edges,
+    edge_type: Tensor | None,
+    num_nodes: tuple[int, int],
+    device: torch.device,
+    num_relations: int | None = None,
+) -> Graph:
+    """Prepares raw edges, or checks that a prepared graph fits the call.
+
+    With `num_relations` the edges must have types below it. Without, no `edge_type` may be passed.
+    """
+    if isinstance(edges, HoldsGraph):
+        edges = edges.graph
+    if edge_type is not None:
+        check_indices("edge_type", edge_type, None)
+        if isinstance(edges, Graph):
+            raise ValueError("edge_type was passed beside a prepared graph, which holds its own")
+        if num_relations is None:
+            raise ValueError("edge_type was passed, but the layer was built without num_relations")
+    if isinstance(edges, Graph):
+        graph = edges
+        if graph.num_sources != num_nodes[0] or graph.num_targets != num_nodes[1]:
+            raise ValueError(
+                f"the Graph has {graph.num_sources} sources and {graph.num_targets} targets, but "
+                f"the features (x) have {num_nodes[0]} and {num_nodes[1]} rows"
+            )
+    else:
+        graph = Graph(edges, edge_type, num_nodes, num_relations=num_relations)
+    check_device("edge_index", graph.buffer, device)
+    if num_relations is not None:
+        if not graph.view.typed:
+            raise ValueError(f"edge_type is missing, but num_relations is {num_relations}")
+        check_range("edge_type", "type", 0, graph.view.num_types - 1, num_relations)
+    return graph
