@@ -1,0 +1,1 @@
+"""Benchmarks of the kernels beside their baselines. Run `python -m bench --help`."""

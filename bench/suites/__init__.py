@@ -1,0 +1,26 @@
+"""The suites by name. Each yields the cases for one workload."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from bench.measure import Case
+from bench.suites import hops, layer, ops, pyg
+from bench.workloads import Loader
+
+
+class Suite(NamedTuple):
+    cases: Callable[[Loader, str], Iterator[Case]]
+    workloads: tuple[str, ...]  # those that it runs on unless others are named
+
+
+SUITES = {
+    "layer": Suite(layer.layer, ("chains", "molecules", "syntax-trees", "wn18rr", "fb15k237")),
+    "wide": Suite(layer.wide, ("molecules",)),
+    "star": Suite(layer.defaults, ("star",)),
+    "scaling": Suite(layer.scaling, ("molecules", "power-law")),
+    "ops": Suite(ops.fused, ("molecules", "fb15k237")),
+    "softmax": Suite(ops.softmax, ("molecules", "fb15k237")),
+    "hop-index": Suite(hops.index, ("molhiv", "wn18rr")),
+    "propagate": Suite(hops.propagate, ("molecules",)),
+    "pyg": Suite(pyg.layers, ("molecules", "fb15k237")),
+}
