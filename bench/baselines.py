@@ -31,8 +31,11 @@ def eager_and_compiled(
 
     def compiled(cuda_graphs: bool) -> Contender:
         # Inductor writes the thread count into its loops, so the count must key its cache.
-        options = {"cpp.threads": torch.get_num_threads(), "triton.cudagraphs": cuda_graphs}
-        call = torch.compile(function, dynamic=False, options=options)
+        call = torch.compile(
+            function,
+            dynamic=False,
+            options={"cpp.threads": torch.get_num_threads(), "triton.cudagraphs": cuda_graphs},
+        )
 
         def forward() -> Tensor:
             if cuda_graphs:

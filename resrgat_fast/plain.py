@@ -25,14 +25,12 @@ class PlainSGRU(nn.Module):
         sgru = self.sgru
         both = sgru.gate_norm(torch.cat([inputs, state], dim=-1))
         gates = sgru.lin_gates(F.dropout(both, sgru.dropout, sgru.training))
-        # Not `chunk` then `stack`: Inductor (torch 2.14, CPU) gets that form's gradient wrong.
-        gates = gates.unflatten(-1, (5, -1))
-        reset_inputs, reset_state = gates[..., :2, :].sigmoid().unbind(-2)
-        both = torch.cat([inputs * reset_inputs, state * reset_state], dim=-1)
+        reset_inputs, reset_state, *mix = gates.chunk(5, dim=-1)
+        both = torch.cat([inputs * reset_inputs.sigmoid(), state * reset_state.sigmoid()], dim=-1)
         both = F.dropout(sgru.update_norm(both), sgru.dropout, sgru.training)
         update = sgru.lin_update(both).tanh()
-        of_inputs, of_state, of_update = gates[..., 2:, :].softmax(dim=-2).unbind(-2)
-        return of_inputs * inputs + of_state * state + of_update * update
+        # Not `unbind` on the softmax: Inductor (torch 2.14, CPU) gets that form's gradient wrong.
+        return (torch.stack(mix).softmax(dim=0) * torch.stack([inputs, state, update])).sum(dim=0)
 
 
 class PlainResRGAT(nn.Module):
