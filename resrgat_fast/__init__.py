@@ -4,22 +4,33 @@ import torch
 
 from . import reference
 from .backends import available_backends, backend_for, use_backend
+from .collate import Collate
 from .graph import Graph
+from .hop_index import HopIndex
+from .nn.admpe import ADMPEConv
 from .nn.resrgat import ResRGAT, ResRGATConv
 from .nn.sgru import SGRU
 from .ops.edge_mlp import edge_mlp
+from .ops.khop import khop_propagate, khop_propagate_types
 from .ops.segment_attention import segment_attention
 from .ops.segment_softmax import scatter_softmax, segment_softmax
+from .transforms import AddDistanceEdges
 
 __version__ = "0.1.0"
 __all__ = [
     "SGRU",
+    "ADMPEConv",
+    "AddDistanceEdges",
+    "Collate",
     "Graph",
+    "HopIndex",
     "ResRGAT",
     "ResRGATConv",
     "available_backends",
     "backend_for",
     "edge_mlp",
+    "khop_propagate",
+    "khop_propagate_types",
     "reference",
     "scatter_softmax",
     "segment_attention",
@@ -28,7 +39,14 @@ __all__ = [
 ]
 
 # `reference.<op>` is the public op, pinned to plain PyTorch.
-for _op in (edge_mlp, scatter_softmax, segment_attention, segment_softmax):
+for _op in (
+    edge_mlp,
+    khop_propagate,
+    khop_propagate_types,
+    scatter_softmax,
+    segment_attention,
+    segment_softmax,
+):
     setattr(reference, _op.__name__, use_backend("reference")(_op))
 
-torch.serialization.add_safe_globals([Graph])
+torch.serialization.add_safe_globals([Graph, HopIndex])

@@ -1,0 +1,107 @@
+"""Breadth-first search from every node, with PyTorch ops that can be exported."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..layout import View
+from .edges import stored_edges, sum_by
+
+_BLOCK_EDGES = 2**21  # followed at once; bounds the working memory
+
+
+class Hops(NamedTuple):
+    """Which nodes (*origins*) lie less than K edges upstream of which (*receivers*).
+
+    Line 0 of the last three lists each receiver's origins, and line -1 each origin's receivers. A
+    symmetric graph may have one line for both, and there is none if pairs are not kept. Each list
+    starts with the node itself, and its distances never fall.
+    """
+
+    counts: Tensor  # int32 [N, R, K]: the edges of each type that reach a node at each hop
+    ptr: Tensor  # int32 [lines, N + 1] into the next two
+    node: Tensor  # int32 [lines, pairs]
+    distance: Tensor  # uint8 [lines, pairs]; the origin's incoming edges arrive at hop distance + 1
+
+
+def owners(distance: Tensor) -> Tensor:
+    """The node to whose list each pair belongs."""
+    return (distance == 0).long().cumsum(0) - 1
+
+
+def without_pairs(counts: Tensor) -> Hops:
+    ptr, node = counts.new_empty(0, counts.size(0) + 1), counts.new_empty(0, 0)
+    return Hops(counts, ptr, node, counts.new_empty(0, 0, dtype=torch.uint8))
+
+
+class _Search:
+    """A pair is the integer `(receiver * N + origin) * K + distance`."""
+
+    def __init__(self, graph: Tensor, view: View, max_hops: int) -> None:
+        self.nodes, self.types, self.max_hops = view.num_targets, view.num_types, max_hops
+        source, target, edge_type = stored_edges(graph, view)
+        order = target.sort().indices
+        self.source, self.edge_type = source[order], edge_type[order]
+        self.degree = sum_by(torch.ones_like(target), target, self.nodes)
+        self.end = self.degree.cumsum(0)
+
+    def _incoming(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """For each edge into one of `nodes`: that node's position, and the edge's."""
+        degree = self.degree[nodes]
+        ends = degree.cumsum(0)
+        position = torch.arange(degree.sum() + 1, device=nodes.device)  # type: ignore[call-overload]
+        steps = torch.zeros_like(position).scatter_add(0, ends, torch.ones_like(ends))
+        owner = steps.cumsum(0)[:-1]
+        return owner, position[:-1] + (self.end[nodes] - ends)[owner]
+
+    def run(self, first: int, last: int, may_split: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields the counts and the pairs of receivers `first..last`, in blocks."""
+        receiver = origin = torch.arange(first, last, device=self.end.device)
+        pairs, counts = (receiver * self.nodes + origin) * self.max_hops, []
+        for hop in range(1, self.max_hops + 1):
+            if may_split and last - first > 1 and self.degree[origin].sum() > _BLOCK_EDGES:
+                for half in itertools.pairwise((first, (first + last) // 2, last)):
+                    yield from self.run(*half, may_split)
+                return
+            owner, edge = self._incoming(origin)
+            receiver = receiver[owner]
+            cell = (receiver - first) * self.types + self.edge_type[edge]
+            counts.append(sum_by(torch.ones_like(cell), cell, (last - first) * self.types).int())
+            if hop < self.max_hops:
+                found = (receiver * self.nodes + self.source[edge]) * self.max_hops + hop
+                pairs = torch.cat([pairs, found]).sort().values
+                ends = pairs // self.max_hops
+                pairs = pairs[ends != F.pad(ends, (1, 0), value=-1)[:-1]]  # the shortest stays
+                ends = pairs[pairs % self.max_hops == hop] // self.max_hops
+                receiver, origin = ends // self.nodes, ends % self.nodes
+        yield torch.stack(counts, 1).view(last - first, self.types, self.max_hops), pairs
+
+    def lists(self, owner: Tensor, node: Tensor, distance: Tensor) -> tuple[Tensor, ...]:
+        order = ((owner * self.max_hops + distance) * self.nodes + node).sort().indices
+        ptr = F.pad(sum_by(torch.ones_like(owner), owner, self.nodes).cumsum(0), (1, 0))
+        return ptr.int(), node[order].int(), distance[order].to(torch.uint8)
+
+
+def search_hops(
+    graph: Tensor, view: View, max_hops: int, pairs: bool, max_pairs: int
+) -> Hops | None:
+    """Returns None, before any is stored, if there are more than `max_pairs` pairs to keep."""
+    search, nodes = _Search(graph, view, max_hops), view.num_targets
+    readable = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    if readable and pairs and nodes**2 > max_pairs:
+        sizes = (len(found) for _, found in search.run(0, nodes, True))
+        if any(total > max_pairs for total in itertools.accumulate(sizes)):
+            return None
+    blocks = [block if pairs else block[:1] for block in search.run(0, nodes, readable)]
+    counts = torch.cat([block[0] for block in blocks])
+    if not pairs:
+        return without_pairs(counts)
+    found = torch.cat([block[-1] for block in blocks])
+    ends, distance = found // max_hops, found % max_hops
+    receiver, origin = ends // nodes, ends % nodes
+    lines = search.lists(receiver, origin, distance), search.lists(origin, receiver, distance)
+    return Hops(counts, *(torch.stack(both) for both in zip(*lines, strict=True)))
