@@ -1,0 +1,48 @@
+"""The command-line options that every example takes."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+
+def positive_int(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def make_parser(doc: str | None) -> argparse.ArgumentParser:
+    """A parser with the training options. An example sets its own values with `set_defaults`."""
+    parser = argparse.ArgumentParser(
+        description=doc, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument_group("training").add_argument
+    add("--seed", type=int, default=0, help="for weights, batch order and generated data")
+    add("--device", default="cpu", help="cpu, cuda, cuda:1, ...")
+    add("--epochs", type=positive_int, default=100, help="passes over the training data")
+    add("--batch-size", type=positive_int, default=20, help="graphs per step")
+    add("--lr", type=float, default=1e-3, help="AdamW's highest learning rate")
+    add(
+        "--schedule",
+        choices=["constant", "cosine", "plateau"],
+        default="cosine",
+        help="cosine warms up, then falls to 0; plateau halves after 20 flat epochs, to 1e-5",
+    )
+    add("--weight-decay", type=float, default=0.0, help="AdamW's decoupled weight decay")
+    add("--clip", type=float, default=3.0, help="largest gradient norm; inf for no clipping")
+    add("--output", type=Path, default=Path("runs"), help="each run gets a folder in here")
+    add("--results", type=Path, help="also write the results, as JSON, to this file")
+    add("--resume", action="store_true", help="go on from the run's last finished epoch")
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
+    """Parses the options and seeds PyTorch, so call it before building a model."""
+    args = parser.parse_args(argv)
+    try:
+        torch.empty(0, device=args.device)
+    except (RuntimeError, AssertionError) as error:
+        parser.error(f"--device {args.device} cannot be used: {error}")
+    torch.manual_seed(args.seed)
+    return args
