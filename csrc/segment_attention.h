@@ -1,0 +1,172 @@
+// What attention's forward and backward share: its inputs, its edges and its score functions.
+// resrgat_fast/reference/segment_attention.py has the equations.
+#pragma once
+
+#include "dropout.h"
+#include "graph.h"
+#include "heads.h"
+#include "product.h"
+#include "segments.h"
+#include "softmax.h"
+
+enum Score { kDot, kProjected, kAdditive };
+
+// Targets whose per-head queries are formed together.
+constexpr int kTargetBlock = 48;
+
+template <class T>
+struct Attention {
+  Graph g;
+  Matrix<const T> query, key, value, weight, edge_key, residual;
+  int64_t score, heads, key_width, value_width;  // the widths are per head
+  T scale;
+  bool edge_in_value;
+  Dropout<T> dropout, message_dropout;
+  std::vector<HeadGroup> groups;
+  Packed<T> projection;  // W^h, for kProjected
+
+  explicit Attention(const Args& args)
+      : g(args),
+        query(args.matrix<const T>("query")),
+        key(args.matrix<const T>("key")),
+        value(args.matrix<const T>("value")),
+        weight(args.matrix<const T>("weight")),
+        edge_key(args.matrix<const T>("edge_key")),
+        residual(args.matrix<const T>("residual")),
+        score(args.integer("score")),
+        heads(args.integer("heads")),
+        key_width(query.cols / heads),
+        value_width((value ? value : key).cols / heads),
+        scale(args.real("scale")),
+        edge_in_value(args.integer("edge_in_value") && edge_key),
+        dropout(args, "dropout", kAttentionStream),
+        message_dropout(args, "message_dropout", kMessageStream),
+        projection(weight.data, score == kProjected ? heads : 0, key_width * key.cols, key_width,
+                   key.cols, key.cols, 1) {
+    for (int64_t i = 0; 4 * i < heads; ++i) groups.emplace_back(i, heads);
+  }
+
+  Split by_target() const {
+    const int64_t overhead = score == kProjected ? 2 + key.cols / 32 : 2;
+    return {g.target_ptr, g.num_targets, g.num_targets, overhead, 2 * heads * value_width + 32};
+  }
+
+  // Keys are never formed: <q^h, W^h m> = <(W^h)^T q^h, m>. Head h lands at out + h * key.cols.
+  void project(int64_t first, int64_t count, T* out, int64_t stride) const {
+    for (int64_t h = 0; h < heads; ++h)
+      product<T>({query[first] + h * key_width, query.cols, 1}, projection[h], out + h * key.cols,
+                 stride, count, key_width, key.cols, false);
+  }
+
+  template <class V>
+  INLINE V leaky(V sum, V of) const {
+    return sum > 0 ? of : of * scale;
+  }
+
+  // `probe` is the target's projected query for kProjected, else its query `q`.
+  template <Score S>
+  INLINE Quad<T> score_of(const HeadGroup& group, const T* q, const T* probe, const T* k,
+                          const T* edge) const {
+    Vec<T> totals[4] = {};
+    if constexpr (S == kAdditive) {
+      auto term = [&](auto at) LAMBDA {
+        const auto sum = edge ? at(q) + (at(k) + at(edge)) : at(q) + at(k);
+        return at(weight.data) * leaky(sum, sum);
+      };
+      auto head = [&](int j) LAMBDA { return term(Whole<T, T>{group.head[j]}); };
+      if (key_width == 1) return Quad<T>{head(0), head(1), head(2), head(3)};
+      each<T>(key_width, [&](auto at) LAMBDA {
+        UNROLL for (int j = 0; j < 4; ++j) {
+          auto shifted = at;
+          shifted.column += group.head[j] * key_width;
+          totals[j] += term(shifted);
+        }
+      });
+      return sums<T>(totals);
+    }
+    if constexpr (S == kProjected) add_products<true>(totals, group, probe, key.cols, k, key.cols);
+    else add_products<false>(totals, group, q, key_width, k, key_width);
+    if (edge) add_products<false>(totals, group, q, key_width, edge, key_width);
+    return sums<T>(totals) * scale;
+  }
+
+  INLINE Quad<T> keep(const HeadGroup& group, int64_t edge_id) const {
+    return dropout.template mask<Quad<T>>(dropout.line_key(edge_id), group.first);
+  }
+};
+
+// Up to kChunk edges into one target, with the self edge among them and dropped loops left out.
+template <class T>
+class EdgeChunk {
+ public:
+  explicit EdgeChunk(const Attention<T>& op)
+      : op_(op), messages_(op.residual ? kChunk + 1 : 0, op.key.cols) {}
+
+  int count = 0;
+  const T *key[kChunk + 1], *value[kChunk + 1], *edge[kChunk + 1];
+  int64_t id[kChunk + 1], slot[kChunk + 1], table[kChunk + 1];  // a self edge's slot is its id
+
+  // Calls body(first) once per chunk of the piece, and at least once.
+  template <class F>
+  INLINE void each_chunk(const Piece& piece, F&& body) {
+    int64_t begin = piece.begin;
+    do {
+      collect(piece, begin, std::min(begin + kChunk, piece.end));
+      body(begin == piece.begin);
+    } while ((begin += kChunk) < piece.end);
+  }
+
+ private:
+  void collect(const Piece& piece, int64_t begin, int64_t end) {
+    const Graph& g = op_.g;
+    const int64_t target = piece.segment;
+    const int32_t* lines = g.lines == kPerRow    ? g.row_of_slot
+                           : g.lines == kPerEdge ? g.edge_of_slot
+                                                 : g.source_of_slot;
+    count = 0;
+    for (int64_t s = begin; s < end; ++s) {
+      if (s + 8 < g.num_edges) {
+        prefetch(op_.key[lines[s + 8]], op_.key.cols);
+        prefetch(op_.value[lines[s + 8]], op_.value.cols);
+        if (g.lines != kPerRow) prefetch(op_.edge_key[g.edge_of_slot[s + 8]], op_.edge_key.cols);
+      }
+      if (g.drop_loops && g.source_of_slot[s] == target) continue;
+      const int64_t edge_id = g.edge_of_slot[s];
+      push(edge_id, s, lines[s], g.lines == kPerRow ? g.type_of_row[lines[s]] : edge_id,
+           g.source_of_slot[s]);
+    }
+    if (piece.starts && begin == piece.begin && target < g.num_self)
+      push(g.num_edges + target, g.num_edges + target, g.first_self_line() + target,
+           g.self_table_line(target, op_.edge_key.rows), g.self_offset + target);
+  }
+
+  INLINE void push(int64_t edge_id, int64_t edge_slot, int64_t line, int64_t table_line,
+                   int64_t source) {
+    const T* k = op_.key[line];
+    if (op_.residual) {
+      const Dropout<T> drop = op_.message_dropout;
+      const uint32_t line_key = drop.line_key(edge_id);
+      const T* x = op_.residual[source];
+      T* message = messages_[count];
+      each<T>(op_.key.cols, [&](auto at) LAMBDA {
+        store(message + at.column, at(x) + at(k) * drop.mask(line_key, at.column));
+      });
+      k = message;
+    }
+    key[count] = k, value[count] = op_.value ? op_.value[line] : k;
+    edge[count] = op_.edge_key ? op_.edge_key[table_line] : nullptr;
+    id[count] = edge_id, slot[count] = edge_slot, table[count] = table_line;
+    ++count;
+  }
+
+  const Attention<T>& op_;
+  Scratch<T> messages_;
+};
+
+// Calls body with the score function as a compile-time constant.
+template <class F>
+void with_score(int64_t score, F&& body) {
+  if (score == kDot) body(std::integral_constant<Score, kDot>{});
+  else if (score == kProjected) body(std::integral_constant<Score, kProjected>{});
+  else body(std::integral_constant<Score, kAdditive>{});
+}
