@@ -7,7 +7,9 @@ from .backends import available_backends, backend_for, use_backend
 from .collate import Collate
 from .graph import Graph
 from .hop_index import HopIndex
+from .nn.accelerate import accelerate
 from .nn.admpe import ADMPEConv
+from .nn.pyg_layers import GATConv, GATv2Conv, TransformerConv
 from .nn.resrgat import ResRGAT, ResRGATConv
 from .nn.sgru import SGRU
 from .ops.edge_mlp import edge_mlp
@@ -22,10 +24,14 @@ __all__ = [
     "ADMPEConv",
     "AddDistanceEdges",
     "Collate",
+    "GATConv",
+    "GATv2Conv",
     "Graph",
     "HopIndex",
     "ResRGAT",
     "ResRGATConv",
+    "TransformerConv",
+    "accelerate",
     "available_backends",
     "backend_for",
     "edge_mlp",
