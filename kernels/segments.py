@@ -71,7 +71,10 @@ class Span(NamedTuple):
 def _bound(
     ptr: tl.tensor, at: tl.tensor, segments: tl.tensor, listed: tl.tensor, extra: tl.tensor
 ) -> tl.tensor:
-    return lookup(ptr, tl.minimum(at, listed), True) + tl.where(at >= segments, extra, 0)
+    bound = tl.minimum(at, listed)
+    if ptr is not None:
+        bound = lookup(ptr, bound, True)
+    return bound + tl.where(at >= segments, extra, 0)
 
 
 @triton.jit
@@ -86,7 +89,7 @@ def find_span(
 ) -> Span:
     """`ptr` bounds the first `listed` segments. The rest are empty, but the last has `extra` more.
 
-    `item` is int64, of any shape.
+    Without `ptr`, each listed segment has one member. `item` is int64, of any shape.
     """
     segment = item
     if TAIL:
