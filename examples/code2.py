@@ -83,7 +83,8 @@ class NameObjective:
         self.words = words
 
     def predict(self, logits: Tensor) -> list[list[str]]:
-        return [self.words.decode_name(name) for name in logits.argmax(-1).tolist()]
+        best_known = logits[..., 1:].argmax(-1) + 1  # word 0, "unknown", could never be right
+        return [self.words.decode_name(name) for name in best_known.tolist()]
 
     def loss(self, output: Tensor, batch: Batch) -> Tensor:
         return F.cross_entropy(output.flatten(0, 1), batch.y.flatten())

@@ -47,8 +47,8 @@ def show_guesses(model: NamePredictor, objective: NameObjective, batch: Batch) -
 
 def main(argv: list[str] | None = None) -> Results:
     parser = make_code_parser(__doc__)
-    parser.set_defaults(width=64, heads=4, layers=3, repeats=1, max_nodes=100, vocabulary=500)
-    parser.set_defaults(lr=1e-2, epochs=8)
+    parser.set_defaults(width=64, heads=2, layers=2, repeats=1, max_nodes=100, vocabulary=500)
+    parser.set_defaults(lr=4e-3, batch_size=64, epochs=8)
     args = parse(parser, argv)
 
     print(f"Parsing {args.source or 'the standard library'} ...")
