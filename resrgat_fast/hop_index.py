@@ -63,6 +63,7 @@ class HopIndex(HoldsGraph):
         num_relations: int | None = None,
     ) -> None:
         check_limits(max_hops, max_entries)
+        max_hops, max_entries = int(max_hops), int(max_entries)
         if isinstance(num_nodes, (tuple, list)):
             raise ValueError(
                 f"num_nodes must be one count: hops need one node set, got {num_nodes}"
