@@ -58,8 +58,10 @@ void gated_norm(const Args& args) {
         if (gates) at.set(d_gate, d * at(joined) * (1 - at(open)));
         at.set(d_joined, gates ? d * at(open) : d);
       });
-      if (Backward && d_input.present) copy(d_input[line], d_joined, width);
-      if (Backward && d_state.present) copy(d_state[line], d_joined + width, width);
+      each<T>(width, [&](auto at) LAMBDA {
+        if (d_input) at.set(d_input[line], at(d_joined));
+        if (d_state) at.set(d_state[line], at(d_joined + width));
+      });
     }
   });
   d_gain.merge(), d_shift.merge();

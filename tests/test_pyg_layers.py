@@ -144,6 +144,18 @@ def test_sparse_adjacency_and_hooks(name):
     torch.testing.assert_close(ours(x, edge_index), stock(x, edge_index))
 
 
+class Doubled(rf.GATConv):
+    def message(self, x_j, alpha):
+        return 2 * super().message(x_j, alpha)
+
+
+def test_a_subclass_keeps_its_own_message():
+    doubled, ours = Doubled(4, 3, bias=False), rf.GATConv(4, 3, bias=False)
+    ours.load_state_dict(doubled.state_dict())
+    x, edge_index = torch.randn(7, 4), edges(7, 7)
+    torch.testing.assert_close(doubled(x, edge_index), 2 * ours(x, edge_index))
+
+
 class Custom(pyg.GATConv):
     pass
 

@@ -1,4 +1,7 @@
-"""PyG's attention layers on our kernels: the same constructors, parameters and results."""
+"""PyG's attention layers on our kernels: the same constructors, parameters and results.
+
+PyG reads the `_type` comments in each class to generate its own path.
+"""
 
 from typing import Any
 
@@ -41,6 +44,14 @@ def _linear(name: str, lin: Any, x: Tensor, like: Tensor) -> Tensor:
 class _Fused(pyg.MessagePassing):
     """What the three layers share. It holds no state, so `accelerate` only changes a class."""
 
+    _overrides_messages = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        steps = ("message", "edge_update", "aggregate", "update")
+        owners = [getattr(cls, step).__module__ for step in steps]
+        cls._overrides_messages = not all(name.startswith("torch_geometric.") for name in owners)
+
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         super()._set_jittable_templates(raise_on_error)
         # Explainers fall back on this. A subclass would get its parent's generated method, which
@@ -53,6 +64,7 @@ class _Fused(pyg.MessagePassing):
             type(self.aggr_module) is pyg.SumAggregation
             and self.flow == "source_to_target"
             and not is_observed(self)
+            and not self._overrides_messages
             and (_is_dense(edges) or isinstance(edges, (Graph, HoldsGraph)))
             and _is_dense(source)
             and source.dim() == 2
@@ -91,6 +103,8 @@ class _Fused(pyg.MessagePassing):
 
 class TransformerConv(_Fused, pyg.TransformerConv):
     """`torch_geometric.nn.TransformerConv`. `edge_index` may also be a `Graph`."""
+
+    # propagate_type: (query: Tensor, key: Tensor, value: Tensor, edge_attr: OptTensor)
 
     def forward(
         self,
@@ -189,6 +203,9 @@ class _FusedGAT(_Fused):
 class GATConv(_FusedGAT, pyg.GATConv):
     """`torch_geometric.nn.GATConv`. `edge_index` may also be a `Graph`."""
 
+    # propagate_type: (x: OptPairTensor, alpha: Tensor)
+    # edge_updater_type: (alpha: OptPairTensor, edge_attr: OptTensor)
+
     def forward(
         self,
         x: Any,
@@ -270,6 +287,9 @@ class GATConv(_FusedGAT, pyg.GATConv):
 
 class GATv2Conv(_FusedGAT, pyg.GATv2Conv):
     """`torch_geometric.nn.GATv2Conv`. `edge_index` may also be a `Graph`."""
+
+    # propagate_type: (x: PairTensor, alpha: Tensor)
+    # edge_updater_type: (x: PairTensor, edge_attr: OptTensor)
 
     def forward(
         self,
