@@ -40,8 +40,8 @@ bench() {
 options=("$@")
 
 # Build from a copy, and run where the checkout, which has no extension, cannot be imported.
-tar -C "$root" -c --exclude-vcs --exclude-vcs-ignores --exclude=./.venv --exclude=./build \
-    --exclude=./data --exclude=./shared --exclude='*.so' --exclude='*.egg-info' . |
+tar -C "$root" -c --exclude=./{'.*',build,data,runs,shared} \
+    --exclude={'*.so','*.egg-info',__pycache__,CMakeCache.txt,CMakeFiles} . |
     tar -C "$work/source" -x
 cp -r "$work/source/." "$work/run"
 rm -r "$work"/run/{resrgat_fast,kernels}
@@ -50,7 +50,7 @@ export PATH="$(dirname "$python"):$PATH" PYTHONPATH="$work/site"
 if step build 30 "$python" -m pip install --no-index --no-build-isolation --no-deps \
     --target "$work/site" "$work/source"; then
     step tests 55 env -C "$work/run" "$python" -m pytest tests -q \
-        --junitxml="$work/steps/tests.xml" || true
+        --continue-on-collection-errors --junitxml="$work/steps/tests.xml" || true
     bench layer 75 layer
     bench ops 88 ops pyg
     # Compiling baselines takes most of the time, so the last suites go without.

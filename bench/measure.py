@@ -1,7 +1,6 @@
 """The method: check that contenders agree, measure their memory, then time them in turns."""
 
 import contextlib
-import gc
 import itertools
 import os
 import time
@@ -236,7 +235,6 @@ def measure(case: Case, device: torch.device, seconds: float) -> list[Timing]:
     steps = [Step(contender, device, gradients) for contender in case.contenders]
     timings = [Timing(contender.name, contender.family) for contender in case.contenders]
     _check(case, steps, timings)
-    gc.collect()
     sound = [i for i, timing in enumerate(timings) if timing.failure is None]
     for i, times in zip(sound, _time_in_turns([steps[i] for i in sound], seconds), strict=True):
         low, median, high = (1e3 * np.percentile(times, [25, 50, 75])).tolist()
