@@ -1,5 +1,8 @@
 """Checks of callers' arguments. None of them reads a tensor's values."""
 
+import operator
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex, Index
@@ -74,6 +77,16 @@ def check_probability(name: str, value: float) -> float:
     if not 0 <= value <= 1:
         raise ValueError(f"{name} must be between 0 and 1, got {value}")
     return float(value)
+
+
+def check_count(name: str, value: Any) -> int:
+    if not isinstance(value, (int, torch.SymInt)):
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
+        value = operator.index(value)
+    if value < 0:
+        raise ValueError(f"{name} must not be negative, got {value}")
+    return value
 
 
 def check_positive(**values: int | None) -> None:

@@ -1,27 +1,16 @@
 """A graph that is checked and sorted once, and serves every layer."""
 
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .checks import check_device, check_indices, check_range
+from .checks import check_count, check_device, check_indices, check_range
 from .layout import MAX_ITEMS, MAX_TYPES, View
 from .ops.prepare import prepare
 from .reference.edges import stored_edges
 
 FORMAT_VERSION = 1
-
-
-def _count(name: str, value: Any) -> int:
-    if not isinstance(value, (int, torch.SymInt)):
-        if not hasattr(value, "__index__"):
-            raise TypeError(f"{name} must be an integer, got {value!r}")
-        value = operator.index(value)
-    if value < 0:
-        raise ValueError(f"{name} must not be negative, got {value}")
-    return value
 
 
 class Graph:
@@ -52,7 +41,7 @@ class Graph:
         pair = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
         if len(pair) != 2:
             raise ValueError(f"num_nodes must be a count or (sources, targets), got {num_nodes}")
-        sources, targets = _count("num_nodes", pair[0]), _count("num_nodes", pair[1])
+        sources, targets = check_count("num_nodes", pair[0]), check_count("num_nodes", pair[1])
         if not torch.compiler.is_exporting() and edge_index.size(1) + sources + targets > MAX_ITEMS:
             raise ValueError(
                 f"num_nodes {num_nodes} and the {edge_index.size(1)} edges of edge_index exceed "

@@ -192,11 +192,12 @@ class ResRGATConv(MessagePassing):
         )
 
 
-class ResRGAT(nn.Module):
+class ResRGAT(MessagePassing):
     """`num_layers` of `ResRGATConv(channels, **options)`, each run `repeats` times in a row."""
 
     def __init__(self, channels: int, num_layers: int, repeats: int = 1, **options: Any) -> None:
-        super().__init__()
+        # The layers pass the messages, but `to_hetero` would key a plain module's output by edge.
+        super().__init__(aggr=None, node_dim=0)
         check_positive(num_layers=num_layers, repeats=repeats)
         self.channels, self.repeats = channels, repeats
         self.layers: Any = nn.ModuleList(
@@ -228,3 +229,8 @@ class ResRGAT(nn.Module):
             weigh = return_attention_weights and depth == len(self.layers)
             out = layer(out, graph, None, edge_attr, weigh, repeats=self.repeats)
         return out
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({len(self.layers)} x {self.layers[0]}, repeats={self.repeats})"
+        )

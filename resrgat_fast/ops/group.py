@@ -7,10 +7,9 @@ from ..backends import kernels
 from ..checks import check_range
 from ..reference.prepare import pointers
 from .prepare import uses_cpp
-from .primitive import is_symbolic
+from .primitive import READS_VALUES, is_symbolic
 
 NO_LIMIT = 2**63 - 1
-_TAGS = torch.Tag.cudagraph_unsafe  # the checks read values
 
 
 def _num_segments(index: Tensor, limit: int | None) -> int:
@@ -42,9 +41,11 @@ def _check_ptr(ptr: Tensor, lines: int) -> Tensor:
     return ptr.int()
 
 
-_group_op = torch.library.custom_op("resrgat_fast::group", _group, mutates_args=(), tags=_TAGS)
+_group_op = torch.library.custom_op(
+    "resrgat_fast::group", _group, mutates_args=(), tags=READS_VALUES
+)
 _ptr_op = torch.library.custom_op(
-    "resrgat_fast::check_ptr", _check_ptr, mutates_args=(), tags=_TAGS
+    "resrgat_fast::check_ptr", _check_ptr, mutates_args=(), tags=READS_VALUES
 )
 _ptr_op.register_fake(lambda ptr, lines: ptr.new_empty(ptr.shape, dtype=torch.int32))
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..backends import backend_for, kernels, needs_plain_pytorch
 from ..layout import MAX_ITEMS, MAX_TYPES, View, buffer_size
 from ..reference import prepare as reference
-from .primitive import is_symbolic
+from .primitive import READS_VALUES, is_symbolic
 
 
 def uses_cpp(device: torch.device) -> bool:
@@ -28,7 +28,7 @@ def _sort(
         return backend.prepare(edge_index, edge_type, sources, targets, types, padded)
 
 
-@torch.library.custom_op("resrgat_fast::prepare", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op("resrgat_fast::prepare", mutates_args=(), tags=READS_VALUES)
 def _prepare_padded(
     edge_index: Tensor, edge_type: Tensor | None, sources: int, targets: int, types: int
 ) -> Tensor:

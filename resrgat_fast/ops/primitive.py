@@ -19,6 +19,8 @@ from ..signatures import Gradients, accumulator
 Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
 Outputs = tuple[Tensor, ...]
 
+READS_VALUES = (torch.Tag.cudagraph_unsafe,)  # the tags of an op that waits for the device
+
 _library = torch.library.Library("resrgat_fast", "FRAGMENT")
 _SCHEMA_TYPES = {
     Tensor: "Tensor",

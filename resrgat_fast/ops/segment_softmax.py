@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..backends import needs_plain_pytorch
-from ..checks import check_device, check_features, check_indices, check_range
+from ..checks import check_count, check_device, check_features, check_indices, check_range
 from ..graph import Graph
 from ..layout import MAX_ITEMS, unpack
 from ..precision import cast
@@ -57,6 +57,8 @@ def segment_softmax(
     """
     dim = _check_dim(src, dim)
     lines = src.size(dim)
+    if num_nodes is not None:
+        num_nodes = check_count("num_nodes", num_nodes)
     if not torch.compiler.is_exporting() and lines > MAX_ITEMS:
         raise ValueError(f"src has {lines} entries along dim {dim}; the limit is {MAX_ITEMS}")
     moved = src.movedim(dim, 0) if dim else src
@@ -97,6 +99,8 @@ def scatter_softmax(
     """As `torch_scatter.scatter_softmax`: `index` is broadcast against `src`. Deterministic."""
     dim = _check_dim(src, dim)
     index = check_indices("index", index, None)
+    if dim_size is not None:
+        dim_size = check_count("dim_size", dim_size)
     given = list(index.shape)
     leading = dim if index.dim() == 1 else 0
     shape = [1] * leading + given + [1] * (src.dim() - leading - len(given))
