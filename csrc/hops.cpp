@@ -2,6 +2,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <numeric>
+#include <utility>
 
 #include "graph.h"
 #include "parallel.h"
@@ -11,11 +12,20 @@ namespace {
 
 // Zeros whose pages cost nothing until touched: a search in a batch of molecules touches few.
 template <class T>
-auto untouched(int64_t size) {
-  std::unique_ptr<T[], void (*)(void*)> data(static_cast<T*>(std::calloc(size, sizeof(T))), std::free);
+using Zeros = std::unique_ptr<T[], void (*)(void*)>;
+template <class T>
+Zeros<T> untouched(int64_t size) {
+  Zeros<T> data(static_cast<T*>(std::calloc(size, sizeof(T))), std::free);
   if (!data) throw std::bad_alloc();
   return data;
 }
+
+// The nodes that one search found, nearest first.
+struct List {
+  const int32_t* node;
+  const uint8_t* distance;
+  int64_t size;
+};
 
 class Search {
  public:
@@ -28,42 +38,86 @@ class Search {
         node_(untouched<int32_t>(g.num_targets + 1)),
         distance_(untouched<uint8_t>(g.num_targets + 1)) {}
 
-  // Returns how many nodes were found. Each start may be run once.
-  int64_t run(int32_t start) {
-    const int32_t *ptr = ptr_, *next = next_, stamp = start + 1, last = max_hops_ - 1;
+  // Each start may be run once. The list is valid until the next run.
+  List run(int32_t start) {
+    const int32_t *ptr = ptr_, *next = next_, stamp = start + 1;
     int32_t *seen = seen_.get(), *node = node_.get();
     uint8_t* distance = distance_.get();
     seen[start] = stamp, node[0] = start, distance[0] = 0;
-    int64_t found = 1;
-    for (int64_t head = 0; head < found && distance[head] < last; ++head) {
-      const uint8_t further = distance[head] + 1;
-      for (int32_t i = ptr[node[head]], end = ptr[node[head] + 1]; i < end; ++i) {
-        const int32_t neighbour = next[i];
-        node[found] = neighbour, distance[found] = further;  // kept only if new: no branch
-        found += seen[neighbour] != stamp;
-        seen[neighbour] = stamp;
+    int64_t head = 0, found = 1;
+    for (int level = 1, levels = max_hops_; level < levels && head < found; ++level) {
+      const int64_t frontier_end = found;
+      if (frontier_end - head >= kWide) {
+        found = expand_wide(head, found, start);
+        std::memset(distance + frontier_end, level, found - frontier_end);
+        head = frontier_end;
       }
+      for (; head < frontier_end; ++head)
+        for (int32_t i = ptr[node[head]], end = ptr[node[head] + 1]; i < end; ++i)
+          if (const int32_t neighbour = next[i]; seen[neighbour] != stamp)
+            seen[neighbour] = stamp, node[found] = neighbour, distance[found++] = level;
+    }
+    return {node, distance, found};
+  }
+
+ private:
+  static constexpr int kWide = 8, kStep = 8, kCopy = 16, kBatch = 1024;
+
+  // On a wide frontier branches are unpredictable. So this works in passes that have none, and
+  // loads come in groups, ahead of the stores whose addresses they would otherwise wait for.
+  int64_t expand_wide(int64_t head, int64_t found, int32_t start) {
+    int32_t begin[kBatch], end[kBatch], candidates[kBatch + 2 * kCopy];
+    int size = 0;
+    for (const int64_t frontier_end = found; head < frontier_end; head += kBatch) {
+      const int nodes = std::min<int64_t>(kBatch, frontier_end - head);
+      for (int j = 0; j < nodes; ++j)
+        begin[j] = ptr_[node_[head + j]], end[j] = ptr_[node_[head + j] + 1];
+      for (int j = 0; j < nodes; ++j) {
+        for (int64_t i = begin[j], stop = end[j]; i < stop; i += kCopy) {
+          // This reads past the list, into the parts that follow it in the graph's buffer.
+          std::memcpy(candidates + size, next_ + i, kCopy * sizeof(int32_t));
+          size += std::min<int64_t>(kCopy, stop - i);
+          if (size >= kBatch) found = keep_new(candidates, std::exchange(size, 0), found, start);
+        }
+      }
+    }
+    return keep_new(candidates, size, found, start);
+  }
+
+  int64_t keep_new(int32_t* candidates, int size, int64_t found, int32_t start) {
+    int32_t *seen = seen_.get(), *node = node_.get(), is_new[kBatch + 2 * kCopy];
+    std::fill_n(candidates + size, kStep, start);
+    for (int i = 0; i < size; i += kStep) {
+      int32_t group[kStep];
+      UNROLL for (int j = 0; j < kStep; ++j) group[j] = candidates[i + j];
+      std::atomic_signal_fence(std::memory_order_seq_cst);  // keeps the compiler to this order
+      UNROLL for (int j = 0; j < kStep; ++j)
+        is_new[i + j] = std::exchange(seen[group[j]], start + 1) != start + 1;
+    }
+    for (int i = 0; i < size; i += kStep / 2) {
+      int32_t group[kStep / 2], keep[kStep / 2];
+      UNROLL for (int j = 0; j < kStep / 2; ++j) group[j] = candidates[i + j], keep[j] = is_new[i + j];
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+      UNROLL for (int j = 0; j < kStep / 2; ++j) node[found] = group[j], found += keep[j];
     }
     return found;
   }
-  const int32_t* node() const { return node_.get(); }
-  const uint8_t* distance() const { return distance_.get(); }
 
- private:
   const int32_t *ptr_, *next_;
   int32_t max_hops_;
-  decltype(untouched<int32_t>(0)) seen_, node_;
-  decltype(untouched<uint8_t>(0)) distance_;
+  Zeros<int32_t> seen_, node_;
+  Zeros<uint8_t> distance_;
 };
 
-// body(search, begin, end) on blocks of nodes, until it returns false. Searches differ too much in
-// size for equal shares.
+// Each task calls its own copy of body(search, begin, end) on blocks of nodes, until it returns
+// false. Searches differ too much in size for equal shares.
 template <class F>
-void for_blocks(const Graph& g, const Args& args, bool by_origin, F&& body) {
+void for_blocks(const Graph& g, const Args& args, const F& prototype) {
   constexpr int64_t kBlock = 128;
   std::atomic<int64_t> next{0};
   run_tasks(tasks_for((g.num_targets + g.num_edges) * args.integer("max_hops")), [&](int) {
-    Search search(g, args, by_origin);
+    Search search(g, args, args.integer("by_origin"));
+    F body = prototype;
     for (int64_t begin; (begin = next.fetch_add(kBlock)) < g.num_targets;)
       if (!body(search, begin, std::min(begin + kBlock, g.num_targets))) return;
   });
@@ -75,9 +129,12 @@ class Tally {
   Tally(const Graph& g, int64_t max_hops) : types_(g.num_types), max_hops_(max_hops) {
     const int64_t nodes = g.num_targets;
     auto type_at = [&](int64_t slot) { return g.typed ? g.edge_type[g.edge_of_slot[slot]] : 0; };
-    if (dense()) {
+    int32_t max_degree = 0;
+    for (int64_t v = 0; v < nodes; ++v)
+      max_degree = std::max(max_degree, g.target_ptr[v + 1] - g.target_ptr[v]);
+    if (types_ && types_ <= kMostGroups * kGroup && max_degree <= UINT16_MAX) {
       width_ = (types_ + kGroup - 1) / kGroup * kGroup;
-      table_ = untouched<int32_t>(nodes * width_ + 1);
+      table_ = untouched<uint16_t>(nodes * width_ + 1);
       run_ranges(tasks_for(g.num_edges), nodes, [&](int, int64_t begin, int64_t end) {
         for (int64_t v = begin; v < end; ++v)
           for (int64_t slot = g.target_ptr[v]; slot < g.target_ptr[v + 1]; ++slot)
@@ -97,38 +154,53 @@ class Tally {
     }
   }
 
-  void count(const Search& search, int64_t found, int32_t* out) const {
-    const int32_t* node = search.node();
-    const uint8_t* distance = search.distance();
+  void count(const List& list, int32_t* out) const {
+    const auto [node, distance, found] = list;
     zero(out, types_ * max_hops_);
-    if (!dense()) {
+    if (!table_) {
       for (int64_t p = 0; p < found; ++p)
         for (int32_t i = ptr_[node[p]], end = ptr_[node[p] + 1]; i < end; ++i)
           out[entries_[i].type * max_hops_ + distance[p]] += entries_[i].count;
       return;
     }
-    for (int64_t first = 0; first < types_; first += kGroup) {
-      // Distances never fall, so each ends up with the running total of its last node.
-      Group total{}, within[257];
-      within[0] = total;
-      for (int64_t p = 0; p < found; ++p)
-        within[distance[p] + 1] = total += load<Group>(&table_[node[p] * width_ + first]);
-      for (int64_t lane = 0; lane < std::min(kGroup, types_ - first); ++lane)
-        for (int k = 0, last = distance[found - 1]; k <= last; ++k)
-          out[(first + lane) * max_hops_ + k] = within[k + 1][lane] - within[k][lane];
-    }
+    count_dense<kMostGroups>(list, out);
   }
 
  private:
-  static constexpr int64_t kGroup = 8;
-  using Group = VectorOf<int32_t, kGroup>::type;
+  static constexpr int64_t kGroup = 8, kMostGroups = 6;  // beyond, a node's line is mostly zeros
   struct Entry {
     int32_t type, count;
   };
-  bool dense() const { return types_ <= 6 * kGroup; }  // beyond, most of a node's line is zeros
+
+  template <int kGroups>
+  INLINE void count_dense(const List& list, int32_t* out) const {
+    if constexpr (kGroups > 1)
+      if (width_ < kGroups * kGroup) return count_dense<kGroups - 1>(list, out);
+    const uint16_t* table = table_.get();
+    const int64_t types = types_, max_hops = max_hops_;
+    for (int64_t p = 0, k = 0; p < list.size; ++k) {
+      Wide total[kGroups] = {};
+      for (; p < list.size && list.distance[p] == k; ++p) {
+        const uint16_t* line = table + list.node[p] * (kGroups * kGroup);
+        UNROLL for (int group = 0; group < kGroups; ++group) total[group] += widen(line + group * kGroup);
+      }
+      int32_t by_type[kGroups * kGroup];
+      UNROLL for (int group = 0; group < kGroups; ++group) store(by_type + group * kGroup, total[group]);
+      for (int64_t type = 0; type < types; ++type) out[type * max_hops + k] = by_type[type];
+    }
+  }
+
+  using Wide = VectorOf<int32_t, kGroup>::type;
+  static INLINE Wide widen(const uint16_t* from) {
+#ifdef __AVX2__
+    return (Wide)_mm256_cvtepu16_epi32(load<__m128i>(from));
+#else
+    return __builtin_convertvector(load<VectorOf<uint16_t, kGroup>::type>(from), Wide);
+#endif
+  }
 
   int64_t types_, max_hops_, width_ = 0;
-  decltype(untouched<int32_t>(0)) table_{nullptr, std::free};
+  Zeros<uint16_t> table_{nullptr, std::free};  // a line for each node, or else the next two
   std::vector<int32_t> ptr_;
   std::vector<Entry> entries_;
 };
@@ -146,15 +218,44 @@ void is_symmetric(const Args& args) {
   *args.pointer<bool>("out") = symmetric;
 }
 
+// Bounded scratch space, where measuring leaves lists so that they need no second search.
+struct Spool {
+  explicit Spool(const Args& args)
+      : start(args.pointer<int32_t>("spool_start")),
+        node(args.pointer<int32_t>("spool_node")),
+        distance(args.pointer<uint8_t>("spool_distance")),
+        capacity(args.matrix<int32_t>("spool_node").cols) {}
+  int32_t *start, *node;  // a list starts at -1 if it did not fit
+  uint8_t* distance;
+  int64_t capacity;
+};
+
 // Fills `ptr`, or gives up and ends it with -1 once the pairs exceed `max_pairs`.
 void measure_hops(const Args& args) {
+  constexpr int64_t kSlab = 4096;  // of the spool, claimed at a time
   const Graph g(args);
+  const Spool spool(args);
   int32_t* ptr = args.pointer<int32_t>("ptr");
   const int64_t max_pairs = args.integer("max_pairs");
-  std::atomic<int64_t> total{0};
-  for_blocks(g, args, args.integer("by_origin"), [&](Search& search, int64_t begin, int64_t end) {
+  std::atomic<int64_t> total{0}, claimed{0};
+  int64_t at = 0, room = 0;  // each task's own
+  for_blocks(g, args, [&, at, room](Search& search, int64_t begin, int64_t end) mutable {
+    // The spool stays untouched while a refusal looks likely.
+    const bool hopeful = total * g.num_targets <= max_pairs * begin;
     int64_t pairs = 0;
-    for (int64_t v = begin; v < end; ++v) pairs += ptr[v + 1] = search.run(v);
+    for (int64_t v = begin; v < end; ++v) {
+      const List list = search.run(v);
+      pairs += ptr[v + 1] = list.size;
+      if (list.size > room && hopeful) {
+        at = claimed.fetch_add(room = std::max(list.size, kSlab));
+        room = std::min(room, spool.capacity - at);
+      }
+      spool.start[v] = list.size <= room ? at : -1;
+      if (list.size > room) continue;
+      copy(spool.node + at, list.node, list.size);
+      copy(spool.distance + at, list.distance, list.size);
+      at += list.size, room -= list.size;
+    }
     return (total += pairs) <= max_pairs;
   });
   ptr[0] = 0;
@@ -162,21 +263,24 @@ void measure_hops(const Args& args) {
   else std::partial_sum(ptr, ptr + g.num_targets + 1, ptr);
 }
 
-// Fills the lists if there is a `ptr`, and the counts if they are passed.
+// Fills the lists if they were measured, and the counts if they are passed.
 void list_hops(const Args& args) {
   const Graph g(args);
+  const Spool spool(args);
   const int64_t max_hops = args.integer("max_hops");
   const int32_t* ptr = args.pointer<const int32_t>("ptr");
   int32_t *node = args.pointer<int32_t>("node"), *counts = args.pointer<int32_t>("counts");
   uint8_t* distance = args.pointer<uint8_t>("distance");
   const auto tally = counts ? std::make_unique<Tally>(g, max_hops) : nullptr;
-  for_blocks(g, args, args.integer("by_origin"), [&](Search& search, int64_t begin, int64_t end) {
+  for_blocks(g, args, [&](Search& search, int64_t begin, int64_t end) {
     for (int64_t v = begin; v < end; ++v) {
-      const int64_t found = search.run(v);
-      if (tally) tally->count(search, found, counts + v * g.num_types * max_hops);
+      const int64_t at = ptr ? spool.start[v] : -1;
+      const List list =
+          at < 0 ? search.run(v) : List{spool.node + at, spool.distance + at, ptr[v + 1] - ptr[v]};
+      if (tally) tally->count(list, counts + v * g.num_types * max_hops);
       if (!ptr) continue;
-      copy(node + ptr[v], search.node(), found);
-      copy(distance + ptr[v], search.distance(), found);
+      copy(node + ptr[v], list.node, list.size);
+      copy(distance + ptr[v], list.distance, list.size);
     }
     return true;
   });

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import check_positive
+from .checks import check_indices, check_positive
 from .graph import Edges, Graph, HoldsGraph, as_graph
 from .ops.hops import search_hops
-from .reference.edges import stored_edges
 from .reference.hops import Hops, owners
 
 FORMAT_VERSION = 1
@@ -26,14 +25,13 @@ def check_limits(max_hops: int, max_entries: int = DEFAULT_ENTRIES) -> None:
             raise ValueError(f"{name} must be an integer from 1 to {limit}, got {value}")
 
 
-def _reverse(graph: Graph) -> Graph:
-    source, target, edge_type = stored_edges(graph.buffer, graph.view)
-    return Graph(
-        torch.stack([target, source]),
-        edge_type if graph.view.typed else None,
-        graph.num_targets,
-        num_relations=torch.sym_max(graph.view.num_types, 1),
-    )
+def _reverse(graph: Graph, edge_index: Edges, edge_type: Tensor | None) -> Graph:
+    """The caller's own tensors, where there are any, save a copy out of the graph."""
+    if not isinstance(edge_index, Tensor):
+        edge_index, edge_type = graph.edge_index, graph.edge_type
+    flipped = check_indices("edge_index", edge_index, None).flip(0)
+    types = torch.sym_max(graph.view.num_types, 1)
+    return Graph(flipped, edge_type, graph.num_targets, num_relations=types)
 
 
 class HopIndex(HoldsGraph):
@@ -78,7 +76,7 @@ class HopIndex(HoldsGraph):
             graph.buffer, graph.view, max_hops, bool(pairs), max_entries
         )
         # Its rows are the distinct (target, type) pairs, whose edges travel together.
-        self.reversed = _reverse(graph) if pairs else None
+        self.reversed = _reverse(graph, edge_index, edge_type) if pairs else None
 
     @property
     def counts(self) -> Tensor:

@@ -18,6 +18,7 @@ from ..ops.route import route
 from ..precision import cast, without_autocast, working_dtype
 from ..signatures import EDGES, SOURCES, TARGETS, TYPES, accumulator
 from .observed import is_observed
+from .pyg_layers import GATConv, GATv2Conv, TransformerConv
 from .resrgat import Nodes, ResRGAT, ResRGATConv
 
 
@@ -273,6 +274,8 @@ class ADMPEConv(MessagePassing):
             return conv(x, graph, edge_attr=edge_attr)
         if edge_attr is not None and "edge_attr" in self.conv_keywords:
             options["edge_attr"] = edge_attr
+        if isinstance(conv, (GATConv, GATv2Conv, TransformerConv)):
+            return conv(x, graph, **options)
         if graph.view.typed and "edge_type" in self.conv_keywords:
             options["edge_type"] = graph.edge_type  # type: ignore[assignment]
         return conv(x, graph.edge_index, **options)

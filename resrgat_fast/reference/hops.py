@@ -58,6 +58,11 @@ class _Search:
         owner = steps.cumsum(0)[:-1]
         return owner, position[:-1] + (self.end[nodes] - ends)[owner]
 
+    def decode(self, pairs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        ends = pairs // self.max_hops
+        receiver = ends // self.nodes
+        return receiver, ends - receiver * self.nodes, pairs % self.max_hops  # ONNX has no % N
+
     def run(self, first: int, last: int, may_split: bool) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields the counts and the pairs of receivers `first..last`, in blocks."""
         receiver = origin = torch.arange(first, last, device=self.end.device)
@@ -76,8 +81,7 @@ class _Search:
                 pairs = torch.cat([pairs, found]).sort().values
                 ends = pairs // self.max_hops
                 pairs = pairs[ends != F.pad(ends, (1, 0), value=-1)[:-1]]  # the shortest stays
-                ends = pairs[pairs % self.max_hops == hop] // self.max_hops
-                receiver, origin = ends // self.nodes, ends % self.nodes
+                receiver, origin, _ = self.decode(pairs[pairs % self.max_hops == hop])
         yield torch.stack(counts, 1).view(last - first, self.types, self.max_hops), pairs
 
     def lists(self, owner: Tensor, node: Tensor, distance: Tensor) -> tuple[Tensor, ...]:
@@ -100,8 +104,6 @@ def search_hops(
     counts = torch.cat([block[0] for block in blocks])
     if not pairs:
         return without_pairs(counts)
-    found = torch.cat([block[-1] for block in blocks])
-    ends, distance = found // max_hops, found % max_hops
-    receiver, origin = ends // nodes, ends % nodes
+    receiver, origin, distance = search.decode(torch.cat([block[-1] for block in blocks]))
     lines = search.lists(receiver, origin, distance), search.lists(origin, receiver, distance)
     return Hops(counts, *(torch.stack(both) for both in zip(*lines, strict=True)))
