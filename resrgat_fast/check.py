@@ -51,7 +51,7 @@ def _problems() -> dict[str, Problem]:
     conv = rf.ResRGATConv(WIDTH, HEADS, RELATIONS, dropout=0.2, attention_dropout=0.2)
     stack = rf.ResRGAT(WIDTH, 1, 2, heads=HEADS, edge_dim=WIDTH, input_dropout=0.2)
     admpe = rf.ADMPEConv(WIDTH, RELATIONS, WIDTH, max_hops=HOPS, init_hops=2.5)
-    return {
+    problems = {
         "segment_softmax": _op(lambda index, src: rf.segment_softmax(src, index.graph), edges),
         "scatter_softmax": _op(
             lambda index, src: rf.scatter_softmax(src, index.graph.edge_index[1], 0), edges
@@ -69,6 +69,10 @@ def _problems() -> dict[str, Problem]:
         "ResRGAT": _layer(stack, lambda index, x, a: (x, index, None, a), NODES, EDGES),
         "ADMPEConv": _layer(admpe, lambda index, x, a: (x, index, None, a), NODES, EDGES),
     }
+    for kind in (rf.TransformerConv, rf.GATConv, rf.GATv2Conv):
+        layer = kind(WIDTH, WIDTH, HEADS, edge_dim=WIDTH, dropout=0.2)
+        problems[kind.__name__] = _layer(layer, lambda index, x, a: (x, index, a), NODES, EDGES)
+    return problems
 
 
 def _as_function(problem: Problem, device: str) -> Callable[[Tensor], Tensor]:

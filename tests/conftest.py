@@ -15,7 +15,7 @@ import resrgat_fast as rf  # noqa: E402
 from resrgat_fast import backends  # noqa: E402
 from resrgat_fast.ops import primitive  # noqa: E402
 
-if not HAS_GPU and importlib.util.find_spec("triton") and importlib.util.find_spec("interpreter"):
+if not HAS_GPU and importlib.util.find_spec("triton"):
     import interpreter
 
     interpreter.install()

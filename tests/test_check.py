@@ -1,0 +1,45 @@
+"""`python -m resrgat_fast check`."""
+
+import runpy
+import sys
+
+import pytest
+from cases import PUBLIC
+
+import resrgat_fast as rf
+from resrgat_fast.backends import kernels
+
+
+@pytest.fixture
+def check(monkeypatch, capsys):
+    def run(*backends):
+        monkeypatch.setattr(sys, "argv", ["resrgat_fast", "check"])
+        monkeypatch.setattr(rf, "available_backends", lambda: backends)
+        with pytest.raises(SystemExit) as stop:
+            runpy.run_module("resrgat_fast", run_name="__main__")
+        lines = capsys.readouterr().out.splitlines()
+        assert lines[0].startswith(f"resrgat_fast {rf.__version__}, Python")
+        rows = [line.split() for line in lines[5:] if line.startswith(backends)]
+        return stop.value.code, {row[1]: " ".join(row[2:]) for row in rows}
+
+    return run
+
+
+def test_every_op_and_layer_passes(backend, check):
+    code, rows = check(backend.name)
+    assert rows.keys() == PUBLIC.keys()
+    assert [name for name, row in rows.items() if not row.endswith("ok ok")] == []
+    assert code == 0
+
+
+@pytest.mark.parametrize("factor", [1.01, float("nan"), None])
+def test_a_broken_kernel_fails_its_rows(check, monkeypatch, factor):
+    backward = kernels("cpu").segment_softmax_backward
+    monkeypatch.setattr(
+        kernels("cpu"),
+        "segment_softmax_backward",
+        lambda *args: {"src": backward(*args)["src"] * factor},
+    )
+    code, rows = check("cpu")
+    failed = [name for name, row in rows.items() if "FAILED" in row]
+    assert (code, failed) == (1, ["segment_softmax", "scatter_softmax"])

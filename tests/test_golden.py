@@ -1,0 +1,67 @@
+"""Outputs and gradients of the ResRGAT authors' implementation, in float64."""
+
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from cases import each
+
+import resrgat_fast as rf
+
+GOLDEN = Path(__file__).parent / "golden"
+NAMES = "default edge_features no_edge_in_key odd_sizes sgru skip_attention stack value_transform"
+
+
+def load(name, **changes):
+    with np.load(GOLDEN / f"{name}.npz") as file:
+        config = json.loads(str(file["config"])) | {"self_edges": False} | changes
+        data = {key: torch.from_numpy(file[key]) for key in file if key != "config"}
+    if name == "edge_features":
+        del config["num_relations"]
+    return (rf.ResRGAT if name == "stack" else rf.ResRGATConv)(**config).double(), data
+
+
+def part(data, prefix):
+    return {key.removeprefix(prefix): data[key] for key in data if key.startswith(prefix)}
+
+
+@each(NAMES.split())
+def test_matches_the_authors(backend, name):
+    layer, data = load(name)
+    layer.load_original_state_dict(part(data, "param."))
+    layer.to(backend.device)
+    keys = ("x", "edge_index", "edge_type", "edge_attr")
+    inputs = {key: data[key].to(backend.device) for key in keys if key in data}
+    features = {key: inputs[key].requires_grad_() for key in ("x", "edge_attr") if key in data}
+    out = layer(**inputs)
+    out.backward(data["grad_out"].to(backend.device))
+
+    grads = part(data, "grad.")
+    expected = {key: grads.pop(key) for key in features} | {"out": data["out"]}
+    renamed = copy.deepcopy(layer)
+    renamed.load_original_state_dict(grads)
+    expected |= renamed.state_dict()
+    found = {key: leaf.grad for key, leaf in (features | dict(layer.named_parameters())).items()}
+    torch.testing.assert_close(
+        found | {"out": out}, expected, rtol=0, atol=1e-9, check_device=False
+    )
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"self_edges": True}, "self_edges=False"),
+        ({"value_transform": True}, "nothing is given for lin_value"),
+        ({"layer_norm": False}, "ln.weight is unexpected"),
+        ({"num_relations": 9}, r"relvectors is \[4, 8\], not \[9, 8\]"),
+    ],
+)
+def test_a_state_that_does_not_fit_changes_nothing(changes, message):
+    layer, data = load("default", **changes)
+    before = copy.deepcopy(layer.state_dict())
+    with pytest.raises(ValueError, match=message):
+        layer.load_original_state_dict(part(data, "param."))
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
