@@ -51,18 +51,6 @@ class Terms {
   T weights_[kChunk];
 };
 
-template <class T>
-INLINE T dot(const T* a, const T* b, int64_t size) {
-  Vec<T> even{}, odd{};
-  int64_t column = 0;
-  for (; column + 2 * kLanes<T> <= size; column += 2 * kLanes<T>) {
-    const Whole<T> first{column}, second{column + kLanes<T>};
-    even += first(a) * first(b), odd += second(a) * second(b);
-  }
-  each<T>(size, [&](auto at) LAMBDA { even += at(a) * at(b); }, column);
-  return sum(even + odd);
-}
-
 // Each receiver's origins, or each origin's receivers.
 struct Lists {
   Lists(const Args& args, bool by_origin) {

@@ -130,6 +130,18 @@ INLINE Scalar<V> sum(V value) {
 }
 
 template <class T>
+INLINE T dot(const T* a, const T* b, int64_t size) {
+  Vec<T> even{}, odd{};
+  int64_t column = 0;
+  for (; column + 2 * kLanes<T> <= size; column += 2 * kLanes<T>) {
+    const Whole<T> first{column}, second{column + kLanes<T>};
+    even += first(a) * first(b), odd += second(a) * second(b);
+  }
+  each<T>(size, [&](auto at) LAMBDA { even += at(a) * at(b); }, column);
+  return sum(even + odd);
+}
+
+template <class T>
 INLINE Quad<T> sums(const Vec<T> (&values)[4]) {
 #if defined(__AVX2__) && VECTOR_BYTES >= 32
   if constexpr (sizeof(T) == 4) {

@@ -45,6 +45,14 @@ class Fold(NamedTuple):
     vectors: Tensor  # [R, A]
     self_vector: Tensor | None  # [A]
 
+    def output_shapes(self) -> list[tuple[int, ...]]:
+        """In the order of `Folded`."""
+        width = self.weight_a.size(0)
+        lines = self.vectors.size(0) + (self.self_vector is not None)
+        key_lines = lines if self.weight_key.size(1) > width else 0
+        weights = [(2 * width, width), (width, width), (width,)]
+        return [*weights, (lines, width), (lines, 2), (key_lines, width)]
+
 
 class Folded(NamedTuple):
     """The outputs of `fold`. The first two have the weights' dtype, the rest its accumulator."""
@@ -55,6 +63,12 @@ class Folded(NamedTuple):
     edge_hidden: Tensor  # [T, D]; T is R, plus 1 with self_vector
     edge_moments: Tensor  # [T, 2]: mean and variance
     edge_key: Tensor  # [T, D], or [0, D] where weight_key is square
+
+
+class Project(NamedTuple):
+    x: Tensor  # [N, D]
+    weight: Tensor  # [2 C, D]
+    bias: Tensor | None
 
 
 class EdgeMlp(NamedTuple):

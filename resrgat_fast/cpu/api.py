@@ -11,6 +11,7 @@ from .khop import (
     khop_propagate_types_forward,
 )
 from .prepare import group, prepare
+from .project import project_backward, project_forward
 from .segment_attention import segment_attention_backward, segment_attention_forward
 from .segment_softmax import segment_softmax_backward, segment_softmax_forward
 from .segment_sum import segment_sum
@@ -33,6 +34,8 @@ __all__ = [
     "khop_propagate_types_forward",
     "prepare",
     "search_hops",
+    "project_backward",
+    "project_forward",
     "segment_attention_backward",
     "segment_attention_forward",
     "segment_softmax_backward",

@@ -19,7 +19,7 @@ def _load() -> Any:
         raise ImportError("it was not built; install a C++17 compiler and reinstall the package")
     module = importlib.import_module(name)
     parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
-    module.set_parallel_for(ctypes.cast(parallel_for, ctypes.c_void_p).value)
+    module.connect(ctypes.cast(parallel_for, ctypes.c_void_p).value, torch.Tensor)
     return module
 
 

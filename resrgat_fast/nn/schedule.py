@@ -12,6 +12,7 @@ from ..layout import PER_EDGE, PER_ROW
 from ..ops.dropout import draw_seed, drop
 from ..ops.edge_mlp import messages
 from ..ops.fold import fold
+from ..ops.project import project
 from ..ops.route import route
 from ..ops.segment_attention import attention
 from ..precision import cast
@@ -29,6 +30,7 @@ from ..signatures import (
     EdgeMlp,
     Fold,
     Folded,
+    Project,
 )
 
 if TYPE_CHECKING:
@@ -123,9 +125,9 @@ class Schedule:
                 gain, shift = cast(conv.norm.weight, self.dtype), cast(conv.norm.bias, self.dtype)
                 joined = F.layer_norm(joined, joined.shape[1:], gain, shift, NORM_EPS)
             return None, self._linear(joined, conv.lin_a.weight), self._linear(x_target, weight)
-        if self.backend == "triton" and not self.bipartite:
-            node_hidden, query = self._linear(x, weight).chunk(2, 1)  # saves launches
-        else:  # saves a copy in backward
+        if not self.bipartite:
+            node_hidden, query = project(Project(x, cast(weight, self.dtype), None), self.backend)
+        else:
             hidden_weight, query_weight = weight.chunk(2)
             node_hidden = self._linear(x, hidden_weight)
             query = self._linear(x_target, query_weight)

@@ -6,18 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..backends import backend_for
 from ..checks import check_features, check_positive, check_probability
 from ..ops.dropout import draw_seed
+from ..ops.project import project
 from ..ops.sgru import gated_mix, gated_norm
 from ..precision import cast, without_autocast, working_dtype
-from ..signatures import GATE_STREAM, UPDATE_STREAM, GatedMix, GatedNorm
+from ..signatures import GATE_STREAM, UPDATE_STREAM, GatedMix, GatedNorm, Project
 
 
 class GateWeights(NamedTuple):
-    reset_weight: Tensor
-    mix_weight: Tensor
-    reset_bias: Tensor
-    mix_bias: Tensor
+    weight: Tensor  # for r_i, r_h, g_i - g_u and g_h - g_u
+    bias: Tensor
 
 
 class SGRU(nn.Module):
@@ -54,7 +54,7 @@ class SGRU(nn.Module):
             wide = cast(parameter, torch.promote_types(parameter.dtype, dtype))
             reset, mix, shift = wide.split([2 * width, 2 * width, width])
             mix = (mix.unflatten(0, (2, width)) - shift).flatten(0, 1)
-            parts += [cast(reset, dtype), cast(mix, dtype)]
+            parts.append(cast(torch.cat([reset, mix]), dtype))
         return GateWeights(*parts)
 
     def forward(self, input: Tensor, state: Tensor, weights: GateWeights | None = None) -> Tensor:
@@ -65,7 +65,7 @@ class SGRU(nn.Module):
         if weights is None:
             check_features("input", input, None, self.lin_gates.weight)
             check_features("state", state, None, input)
-        dtype = working_dtype(input) if weights is None else weights.mix_weight.dtype
+        dtype = working_dtype(input) if weights is None else weights.weight.dtype
         i, h = cast(input, dtype), cast(state, dtype)
         if input.dim() != 2:
             i, h = i.reshape(-1, self.channels), h.reshape(-1, self.channels)
@@ -79,8 +79,7 @@ class SGRU(nn.Module):
         with without_autocast(input.device):
             weights = self.gate_weights(dtype) if weights is None else weights
             joined = normed(None, self.gate_norm, GATE_STREAM)
-            reset = F.linear(joined, weights.reset_weight, weights.reset_bias)
-            mix = F.linear(joined, weights.mix_weight, weights.mix_bias)
+            reset, mix = project(Project(joined, *weights), backend_for(input.device))
             update = F.linear(
                 normed(reset, self.update_norm, UPDATE_STREAM),
                 cast(self.lin_update.weight, dtype),

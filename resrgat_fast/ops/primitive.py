@@ -1,7 +1,7 @@
 """Turns a reference function and its kernels into a differentiable, compilable op."""
 
-import contextlib
 import functools
+import itertools
 import typing
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -38,12 +38,17 @@ def is_symbolic(tensor: Tensor) -> bool:
         torch.compiler.is_compiling()
         or type(tensor) not in (Tensor, torch.nn.Parameter)
         or tensor.is_meta
-        or get_proxy_mode() is not None
+        or (torch._C._len_torch_dispatch_stack() > 0 and get_proxy_mode() is not None)
     )
 
 
-def _on_device(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    return torch.cuda.device_of(tensor) if tensor.is_cuda else contextlib.nullcontext()
+def _launch(step: Callable[..., Any], backend: str, inputs: Any, *rest: Any) -> Any:
+    """Runs a backend's steps on the inputs' device, out of autocast's reach."""
+    first = inputs[0]
+    if first.is_cpu and not torch.is_autocast_enabled("cpu"):
+        return step(kernels(backend), inputs, *rest)
+    with torch.cuda.device_of(first), without_autocast(first.device):
+        return step(kernels(backend), inputs, *rest)
 
 
 class Primitive(Generic[Inputs]):
@@ -75,6 +80,7 @@ class Primitive(Generic[Inputs]):
         self.signature: Any = signature
         self.reference, self.rounds = reference, rounds
         self.fields = list(types)
+        self.views = [i for i, kind in enumerate(types.values()) if kind == "SymInt[]"]
         self.num_tensors = sum(kind.startswith("Tensor") for kind in types.values())
         self.forward = forward or (lambda by, *args: getattr(by, f"{name}_forward")(*args))
         self.backward = backward or (lambda by, *args: getattr(by, f"{name}_backward")(*args))
@@ -125,8 +131,10 @@ class Primitive(Generic[Inputs]):
         return getattr(torch.ops.resrgat_fast, name).default
 
     def _inputs(self, args: Sequence[Any]) -> Inputs:
-        fields = args[: len(self.fields)]
-        return self.signature(*[View(*arg) if isinstance(arg, list) else arg for arg in fields])
+        fields = list(args[: len(self.fields)])
+        for i in self.views:  # the dispatcher turns them into lists
+            fields[i] = View._make(fields[i])
+        return self.signature._make(fields)
 
     def _upcast(self, inputs: Inputs) -> list[Any]:
         dtype = accumulator(inputs[0].dtype)
@@ -143,15 +151,13 @@ class Primitive(Generic[Inputs]):
             return self.reference(self.signature(*self._upcast(inputs)))
 
     def _run_forward(self, inputs: Inputs, backend: str) -> Outputs:
-        with _on_device(inputs[0]), without_autocast(inputs[0].device):
-            return tuple(self.forward(kernels(backend), inputs))
+        return tuple(_launch(self.forward, backend, inputs))
 
     def _run_backward(
         self, inputs: Inputs, backend: str, grads: Sequence[Tensor], needs: Sequence[int]
     ) -> list[Tensor]:
         names = [self.fields[i] for i in needs]
-        with _on_device(inputs[0]), without_autocast(inputs[0].device):
-            found = self.backward(kernels(backend), inputs, tuple(grads), set(names))
+        found = _launch(self.backward, backend, inputs, tuple(grads), set(names))
         return [cast(found[name], inputs[i].dtype) for name, i in zip(names, needs, strict=True)]
 
     def _registered_backward(self, grads: list[Tensor], needs: list[int], *args: Any) -> Any:
@@ -167,15 +173,14 @@ class Primitive(Generic[Inputs]):
 
     def _differentiate(self, ctx: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
         args = (*ctx.saved_tensors, *ctx.options)
-        needs = [i for i in range(self.num_tensors) if ctx.needs_input_grad[i]]
+        needs = list(itertools.compress(range(self.num_tensors), ctx.needs_input_grad))
         if torch.is_grad_enabled():
             found = self._reference_backward(self._inputs(args), grads, needs)
         elif is_symbolic(args[0]) or torch._C._functorch.is_legacy_batchedtensor(grads[0]):
             found = self._symbolic_backward(args, grads, needs)
         else:
             found = self._run_backward(self._inputs(args), args[-1], grads, needs)
-        by_position = dict(zip(needs, found, strict=True))
-        return tuple(by_position.get(i) for i in range(len(args)))
+        return tuple(map(dict(zip(needs, found, strict=True)).get, range(len(args))))
 
     def _symbolic_backward(
         self, args: Sequence[Any], grads: Sequence[Tensor], needs: list[int]
