@@ -36,7 +36,7 @@ class Outgoing(NamedTuple):
 
 class LineSums(NamedTuple):
     key: Any
-    values: Any
+    value: Any
     residual: Any
     edge_key: Any  # where a line's edges share their table line
     edge_key_by_edge: Any  # where they do not: a Matrix
@@ -104,7 +104,15 @@ def attention_by_target(
 
 
 @triton.jit(
-    do_not_specialize=["num_edges", "num_self", "first_self", "last_table", "lines", "listed", "piece"]
+    do_not_specialize=[
+        "num_edges",
+        "num_self",
+        "first_self",
+        "last_table",
+        "lines",
+        "listed",
+        "piece",
+    ]
 )
 def attention_by_line(
     op: Operands,
@@ -170,7 +178,7 @@ def attention_by_line(
 
         kept = load(edges.kept, edge, values // op.value_channels, live)
         to_value = kept * load(grad, target, values, live)
-        if op.values is None:
+        if op.value is None:
             to_key += to_value
         else:
             d_value += to_value
@@ -186,8 +194,8 @@ def attention_by_line(
 
     if sums.key is not None:
         finish_sum(sums.key, span, keys, True, d_key, TAIL)
-    if sums.values is not None:
-        finish_sum(sums.values, span, values, True, d_value, TAIL)
+    if sums.value is not None:
+        finish_sum(sums.value, span, values, True, d_value, TAIL)
     if sums.residual is not None:
         finish_sum(sums.residual, span, keys, True, d_residual, TAIL)
     if sums.edge_key is not None:

@@ -30,6 +30,7 @@ from .tiles import (
     constant,
     load,
     matrix,
+    options,
     program_lines,
     store,
     tile_lines,
@@ -46,7 +47,7 @@ class Operands(NamedTuple):
     wide_query: Any  # [targets, H D], for PROJECTED
     score_weight: Any  # [1, H C], for ADDITIVE
     key: Any
-    values: Any
+    value: Any
     edge_key: Any
     residual: Any
     weight_mask: Any
@@ -64,7 +65,7 @@ class Blocks(NamedTuple):
     lines: tl.constexpr
     heads: tl.constexpr
     key: tl.constexpr
-    values: tl.constexpr
+    value: tl.constexpr
     wide: tl.constexpr
 
 
@@ -124,7 +125,7 @@ class Walk:
             wide_query=matrix(wide_query),
             score_weight=matrix(score_weight),
             key=matrix(inputs.key),
-            values=matrix(inputs.value),
+            value=matrix(inputs.value),
             edge_key=matrix(inputs.edge_key),
             residual=matrix(inputs.residual),
             weight_mask=mask_of(inputs.seed, inputs.dropout, ATTENTION_STREAM),
@@ -144,7 +145,9 @@ class Walk:
         tile_heads = block(heads, max(1, tile_size(query.dtype) // max(blocks)))
         # Without wide queries, several tensors fill the largest block.
         elements = tile_heads * max(2 * blocks[0], 2 * blocks[1], blocks[2])
-        self.lines = tile_lines(elements, query.dtype)
+        # Channels that are read one by one each take an address of their own.
+        unaligned = any(span > 1 and span % 4 for span in spans)
+        self.lines = tile_lines(elements * (1 + unaligned), query.dtype)
         self.blocks = Blocks(*map(constant, (self.lines, tile_heads, *blocks)))
         self.head_tiles, self.warps = cdiv(heads, tile_heads), warps(elements, query.dtype)
 
@@ -158,7 +161,7 @@ class Walk:
         sizes = *self.sizes, self.split.segments, self.split.piece
         for tail, programs in self.split.launches(self.lines):
             kernel[programs, self.head_tiles](
-                *common, *arguments, *sizes, tail, num_warps=self.warps
+                *common, *arguments, *sizes, tail, **options(self.warps)
             )
 
     def run(self, walked: Walked) -> None:
@@ -204,10 +207,10 @@ def leaky(through: tl.tensor, sign: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _value(op: Operands, edge: Edge, columns: Columns) -> tl.tensor:
-    if op.values is None:
+    if op.value is None:
         value = message(op, edge, columns.at, columns.mask)
     else:
-        value = load(op.values, edge.line, columns.at, edge.live & columns.mask)
+        value = load(op.value, edge.line, columns.at, edge.live & columns.mask)
     if op.edge_in_value:
         value += load(op.edge_key, edge.table, columns.at, edge.live & columns.mask)
     return value
@@ -235,7 +238,7 @@ def _attend(
     span = find_span(graph.ptr, item, targets, targets, 0, piece, TAIL)
     head = tl.program_id(1) * blocks.heads + tl.arange(0, blocks.heads)[None, :, None]
     keys = head_columns(head, op.heads, op.key_channels, blocks.key)
-    values = head_columns(head, op.heads, op.value_channels, blocks.values)
+    values = head_columns(head, op.heads, op.value_channels, blocks.value)
     query = load(op.query, span.segment, keys.at, span.live & keys.mask)
     if op.wide_query is not None:
         wide = head_columns(head, op.heads, op.key.width, blocks.wide)

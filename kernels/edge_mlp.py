@@ -223,7 +223,12 @@ def edge_mlp_backward(inputs: EdgeMlp, grads: tuple[Tensor, ...], needs: set[str
         parts = packed.split_with_sizes([width, width, 4 * normed], 1)
         outputs = _LineGradients(*map(matrix, parts)), matrix(activations)
         _edge_mlp_by_line[(programs,)](
-            op, matrix(grad), *outputs, matrix(d_biases.flatten(0, 1)), *_sizes(inputs), num_stages=2
+            op,
+            matrix(grad),
+            *outputs,
+            matrix(d_biases.flatten(0, 1)),
+            *_sizes(inputs),
+            num_stages=2,
         )
 
     found = {}

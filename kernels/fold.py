@@ -6,15 +6,15 @@ of `x`, then those of an edge vector.
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..signatures import Fold, Folded, Gradients, accumulator
-from .tiles import add_product, cdiv, constant, dot_precision, load, matrix, store, zeros
+from .tiles import add_product, cdiv, constant, dot_precision, load, matrix, options, store, zeros
 
 _BLOCK = tl.constexpr(32)
+_STRIP = tl.constexpr(64)  # columns that a sum along rows takes in one step
 
 
 class _Operands(NamedTuple):
@@ -60,20 +60,22 @@ def _vectors(op: _Operands, line: tl.tensor, column: tl.tensor, relations: tl.te
 
 @triton.jit
 def _vector_sums(op: _Operands, line: tl.tensor, relations: tl.tensor) -> tl.tensor:
-    total = zeros((_BLOCK, _BLOCK), op.vectors)
-    for first in range(0, op.vectors.width, _BLOCK):
-        total += _vectors(op, line, _across(first), relations)
+    total = zeros((_BLOCK, _STRIP), op.vectors)
+    for first in range(0, op.vectors.width, _STRIP):
+        total += _vectors(op, line, first + tl.arange(0, _STRIP)[None, :], relations)
     return tl.sum(total, 1, keep_dims=True)
 
 
 @triton.jit
 def _row_products(op: _Operands, unit: tl.tensor, vector: tl.tensor) -> tl.tensor:
     """`weight_a @ vector` for `[BLOCK, 1]` units; 0 without a vector."""
-    total = zeros((_BLOCK, _BLOCK), op.weight_a)
+    total = zeros((_BLOCK, _STRIP), op.weight_a)
     if vector is not None:
-        for first in range(0, op.weight_a.width, _BLOCK):
-            column = _across(first)
-            total += load(op.weight_a, unit, column, unit < op.width) * load(vector, 0, column, True)
+        for first in range(0, op.weight_a.width, _STRIP):
+            column = first + tl.arange(0, _STRIP)[None, :]
+            total += load(op.weight_a, unit, column, unit < op.width) * load(
+                vector, 0, column, True
+            )
     return tl.sum(total, 1, keep_dims=True)
 
 
@@ -175,9 +177,9 @@ def _weight_gradients(
                 through_table += tl.sum(d_hidden * sums, 0, keep_dims=True)
         store(out.weight_key, unit, column, live, d_key)
         if op.norm_weight is not None:
-            total = zeros((_BLOCK, _BLOCK), op.weight_a)
-            for first in range(0, op.width, _BLOCK):
-                total += load(grads.node_weight, unit, _across(first), live)
+            total = zeros((_BLOCK, _STRIP), op.weight_a)
+            for first in range(0, op.width, _STRIP):
+                total += load(grads.node_weight, unit, first + tl.arange(0, _STRIP)[None, :], live)
             row_sum = tl.sum(total, 1, keep_dims=True) + tl.trans(through_table)
             d_weight -= row_sum / op.weight_a.width
             weight, d_bias = load(op.weight_a, unit, column, live), load(grads.bias, 0, unit, True)
@@ -243,8 +245,7 @@ def _operands(inputs: Fold) -> _Operands:
 def _launch(kernel: Any, inputs: Fold, columns: int, *arguments: Any) -> None:
     relations, lines = inputs.vectors.size(0), _num_lines(inputs)
     grid = 1 + cdiv(lines, _BLOCK.value), cdiv(columns, _BLOCK.value)
-    warps = 8 if inputs.weight_a.dtype == torch.float64 else 4
-    kernel[grid](_operands(inputs), *arguments, relations, lines, num_warps=warps, num_stages=1)
+    kernel[grid](_operands(inputs), *arguments, relations, lines, num_stages=1, **options(8))
 
 
 def _num_lines(inputs: Fold) -> int:

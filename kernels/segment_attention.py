@@ -16,7 +16,7 @@ from .attention_gradients import (
 from .attention_walk import Walk, Walked, by_head
 from .segment_sum import sum_by_source, sum_into_table
 from .segments import split
-from .tiles import block, cdiv, matrix, tile_lines
+from .tiles import block, cdiv, matrix, options, tile_lines
 
 
 def segment_attention_forward(inputs: Attention) -> tuple[Tensor, ...]:
@@ -105,7 +105,7 @@ def _by_line(
         d_table = walk.new(lines if per_row else view.num_edges + view.num_self, width)
     sums = LineSums(
         key=plan.sums(found.get("key")),
-        values=plan.sums(found.get("value")),
+        value=plan.sums(found.get("value")),
         residual=plan.sums(d_residual),
         edge_key=plan.sums(d_table) if per_row else None,
         edge_key_by_edge=None if per_row else matrix(d_table),
@@ -117,7 +117,7 @@ def _by_line(
     sizes = view.num_edges, view.num_self, first_self, walk.sizes.last_table, lines, listed
     for tail, programs in plan.launches(tile):
         attention_by_line[programs, column_tiles](
-            walk.operands, *tensors, *sizes, plan.piece, tile, keys, values, tail
+            walk.operands, *tensors, *sizes, plan.piece, tile, keys, values, tail, **options()
         )
 
     if d_residual is not None and inputs.residual is not None:

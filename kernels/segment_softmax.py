@@ -16,6 +16,7 @@ from .tiles import (
     load,
     lookup,
     matrix,
+    options,
     program_lines,
     store,
     tile_lines,
@@ -136,7 +137,7 @@ def _run(inputs: Softmax, grad: Tensor | None) -> Tensor:
     for write, launches in ((False, tails), (True, [heads, *tails])):
         for tail, programs in launches:
             _segment_softmax[programs, cdiv(width, columns)](
-                operands, plan.segments, plan.piece, tile, _DEPTH, columns, tail, write
+                operands, plan.segments, plan.piece, tile, _DEPTH, columns, tail, write, **options()
             )
     return out
 

@@ -15,6 +15,7 @@ from .tiles import (
     load,
     lookup,
     matrix,
+    options,
     program_lines,
     tile_lines,
     zeros,
@@ -92,7 +93,7 @@ def _sum(
     sizes = segments, ptr.size(0) - 1, plan.piece, lines - num_self, num_self, self_offset or 0
     for tail, programs in plan.launches(tile):
         _segment_sum[programs, cdiv(width, columns)](
-            *tensors, *sizes, selves_last, tile, depth, columns, tail
+            *tensors, *sizes, selves_last, tile, depth, columns, tail, **options()
         )
     return out
 

@@ -2,9 +2,9 @@
 
 A program takes a tile of segments and steps through their members together. A long segment is
 split with no table. With the piece length `L`, its *head* runs from its start to the first
-multiple of `L` that is at least `L` further, and each `[k L, (k + 1) L)` beyond is *tail piece* `k`.
-A kernel is launched with `TAIL` to leave piece `k`'s result in line `k` of a scratch matrix, and
-then without, to walk the heads and merge the pieces in order. So there are no atomics.
+multiple of `L` that is at least `L` further, and each `[k L, (k + 1) L)` beyond is piece `k` of
+its *tail*. A kernel is launched with `TAIL` to leave piece `k`'s result in line `k` of a scratch
+matrix, and then without, to walk the heads and merge the pieces in order. So there are no atomics.
 """
 
 import math
@@ -123,5 +123,7 @@ def finish_sum(
         store(sums.scratch, span.item, column, span.live & mask, total)
     else:
         for step in range(tl.max(span.pieces)):
-            total += load(sums.scratch, span.first_piece + step, column, (step < span.pieces) & mask)
+            total += load(
+                sums.scratch, span.first_piece + step, column, (step < span.pieces) & mask
+            )
         store(sums.out, span.item, column, span.live & mask, total)

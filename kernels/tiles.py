@@ -2,7 +2,8 @@
 
 A width or stride is a compile-time constant, which is what lets loads be 16 bytes wide at widths
 such as 300. A size that changes with the batch is a `do_not_specialize` argument, and never part
-of a tuple: Triton specialises on every integer in one.
+of a tuple: Triton specialises on every integer in one. No tuple may have a field named `values` or
+`type`: once compiled, those are attributes of the tuple itself.
 """
 
 import functools
@@ -62,6 +63,13 @@ def tile_lines(elements: int, dtype: torch.dtype) -> int:
 def warps(elements: int, dtype: torch.dtype) -> int:
     """More than four only where a single line overflows the tile."""
     return block(4 * elements // tile_size(dtype), 16, 4)
+
+
+def options(num_warps: int = 4) -> dict[str, int]:
+    """Launch options. Told no limit on registers, ptxas spills a few to fit one more program."""
+    if torch.version.hip:
+        return {"num_warps": num_warps}
+    return {"num_warps": num_warps, "maxnreg": min(255, 2048 // num_warps)}
 
 
 def dot_precision(dtype: torch.dtype) -> str:

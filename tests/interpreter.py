@@ -108,4 +108,6 @@ def install():
 
     InterpretedFunction.__call__ = call_inside_kernel
     # Overflow checks are computed for every integer op, though only asserted in debug mode.
-    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
