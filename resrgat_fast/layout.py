@@ -68,6 +68,9 @@ class Arrays(NamedTuple):
     rows_by_type: Tensor
 
 
+_NUM_PARTS = len(Arrays._fields)
+
+
 class Groups(NamedTuple):
     """Segment `s` is `members[ptr[s]:ptr[s + 1]]`, or that range itself without `members`."""
 
@@ -94,7 +97,24 @@ def buffer_size(view: View) -> int:
     return sum(length + _padding(length) for length in _lengths(view))
 
 
+@torch.library.custom_op("resrgat_fast::graph_part", mutates_args=())
+def _copy_part(graph: Tensor, view: list[int], part: int) -> Tensor:
+    return _split(graph, View(*view))[part].clone()
+
+
+@_copy_part.register_fake
+def _(graph: Tensor, view: list[int], part: int) -> Tensor:
+    return graph.new_empty(_lengths(View(*view))[part])
+
+
 def unpack(graph: Tensor, view: View) -> Arrays:
+    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        # Traced slices would specialise on the padding. The compiler drops the unused copies.
+        return Arrays(*[_copy_part(graph, list(view), part) for part in range(_NUM_PARTS)])
+    return _split(graph, view)
+
+
+def _split(graph: Tensor, view: View) -> Arrays:
     sizes = [size for length in _lengths(view) for size in (length, _padding(length))]
     return Arrays(*graph.split_with_sizes(sizes)[::2])
 

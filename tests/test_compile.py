@@ -22,7 +22,7 @@ def fresh_compiler():
 def verify_on_three_sizes(trial, form, compiler):
     compiled = torch.compile(trial.case, fullgraph=True, dynamic=True, backend=compiler)
     # On the first call the compiler takes sizes that happen to be equal for one size.
-    trial.use(random_edges(11, 37))
+    trial.use(random_edges(17, 53))
     trial.verify(getattr(trial, form)(), compiled)
     with torch.compiler.set_stance("fail_on_recompile"):
         for edges in (random_edges(14, 22), random_edges(5, 8)):
@@ -95,6 +95,8 @@ def test_opcheck_of_every_registered_op(backend, monkeypatch):
                 Trial(name, backend.device, random_edges(3, 5), torch.float32, width=4).run()
         src = torch.randn(3, device=backend.device)
         rf.segment_softmax(src, ptr=torch.tensor([0, 1, 3], device=backend.device))
+        graph = rf.Graph(random_edges().index.to(backend.device), None, 6)
+        torch.ops.resrgat_fast.graph_part(graph.buffer, graph.view, 3)
     assert sorted(op._opname for op in calls.by_op) == registered_ops()
 
     for op, args in calls.by_op.items():
