@@ -218,7 +218,8 @@ def recording(target_name: str) -> Iterator[Trace]:
 
 def _trace(case: Case) -> Trace:
     torch.set_float32_matmul_precision(case.precision)
-    step = OPS[case.op](case)
+    with rf.use_backend("reference"):  # graphs are sorted as on a GPU
+        step = OPS[case.op](case)
     with recording(case.target) as trace:
         result = step()
         outputs = result if isinstance(result, tuple) else (result,)

@@ -9,7 +9,7 @@ from .attention_walk import Blocks, Operands, Walked, head_columns, head_key, le
 from .dropout import drop
 from .edges import SIZES, Incoming, Sizes, count_incoming, incoming_edge
 from .segments import find_span, finish_sum
-from .tiles import Matrix, load, lookup, program_lines, store, zeros
+from .tiles import END, Matrix, load, lookup, program_lines, store, zeros
 
 
 class PerEdge(NamedTuple):
@@ -23,6 +23,7 @@ class TargetSums(NamedTuple):
     query: Any
     wide_query: Any
     score_weight: Any  # each target's share
+    end: tl.constexpr = END
 
 
 class Outgoing(NamedTuple):
@@ -40,6 +41,7 @@ class LineSums(NamedTuple):
     residual: Any
     edge_key: Any  # where a line's edges share their table line
     edge_key_by_edge: Any  # where they do not: a Matrix
+    end: tl.constexpr = END
 
 
 @triton.jit(do_not_specialize=[*SIZES, "targets", "piece"])

@@ -25,6 +25,7 @@ from .edges import SIZES, Edge, Incoming, Sizes, count_incoming, incoming, incom
 from .online import base_of, inverse_of, raise_peak
 from .segments import Split, find_span, split
 from .tiles import (
+    END,
     block,
     cdiv,
     constant,
@@ -86,6 +87,10 @@ class Walked(NamedTuple):
     d_alpha: Any
     peak: Any  # [targets, H]
     inverse_sum: Any
+    end: tl.constexpr = END
+
+    def matrices(self) -> "Walked":
+        return Walked(*map(matrix, self[:-1]))
 
 
 class Partial(NamedTuple):
@@ -167,7 +172,7 @@ class Walk:
     def run(self, walked: Walked) -> None:
         widths = self.heads, self.heads, walked.out.size(1)
         partial = Partial(*(matrix(self.split.scratch(self.query, width)) for width in widths))
-        self.launch(_attend, Walked(*map(matrix, walked)), partial)
+        self.launch(_attend, walked.matrices(), partial)
 
 
 @triton.jit

@@ -11,7 +11,18 @@ import triton.language as tl
 from torch import Tensor
 
 from ..signatures import Fold, Folded, Gradients, accumulator
-from .tiles import add_product, cdiv, constant, dot_precision, load, matrix, options, store, zeros
+from .tiles import (
+    END,
+    add_product,
+    cdiv,
+    constant,
+    dot_precision,
+    load,
+    matrix,
+    options,
+    store,
+    zeros,
+)
 
 _BLOCK = tl.constexpr(32)
 _STRIP = tl.constexpr(64)  # columns that a sum along rows takes in one step
@@ -37,6 +48,7 @@ class _Gradients(NamedTuple):
     norm_bias: Any
     weight_key: Any
     vectors: Any  # with the self vector's as a last line
+    end: tl.constexpr = END
 
 
 @triton.jit
@@ -272,12 +284,12 @@ def fold_backward(inputs: Fold, grads: tuple[Tensor, ...], needs: set[str]) -> G
     upstream, (width, columns) = Folded(*grads), inputs.weight_a.shape
     found = {
         name: like.new_empty(like.shape)
-        for name in _Gradients._fields[:-1]
+        for name in _Gradients._fields[:4]
         if (like := getattr(inputs, name)) is not None
     }
     relations, edge_dim = inputs.vectors.shape
     found["vectors"] = vectors = inputs.vectors.new_empty(_num_lines(inputs), edge_dim)
-    out = _Gradients(*(matrix(found.get(name)) for name in _Gradients._fields))
+    out = _Gradients(*(matrix(found.get(name)) for name in _Gradients._fields[:-1]))
     _launch(_fold_backward, inputs, columns, Folded._make(map(matrix, grads)), out)
     if inputs.self_vector is not None:
         found["vectors"], found["self_vector"] = vectors[:relations], vectors[relations]

@@ -68,7 +68,7 @@ def _by_target(
     shares = walk.new(targets, width) if inputs.score == ADDITIVE else None
     sums = TargetSums(*map(walk.split.sums, (d_query, d_wide, shares)))
     walked = walked._replace(grad=None, grad_weights=None)
-    walk.launch(attention_by_target, Walked(*map(matrix, walked)), per_edge, sums)
+    walk.launch(attention_by_target, walked.matrices(), per_edge, sums)
 
     found = {"query": d_query}
     if d_wide is not None and "query" in needs:

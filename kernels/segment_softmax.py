@@ -10,6 +10,7 @@ from ..signatures import Gradients, Softmax
 from .online import base_of, inverse_of, raise_peak
 from .segments import Span, find_span, split
 from .tiles import (
+    END,
     Matrix,
     block,
     cdiv,
@@ -34,6 +35,7 @@ class _Operands(NamedTuple):
     members: Any
     partial: Any  # three lines for each piece: its peak, sum of weights and of weight * grad
     merged: Any  # the same for a whole segment, at its first piece
+    end: tl.constexpr = END
 
 
 @triton.jit

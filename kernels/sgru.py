@@ -9,6 +9,7 @@ from torch import Tensor
 from ..signatures import NORM_EPS, GatedMix, GatedNorm, Gradients, accumulator
 from .dropout import drop, mask_of
 from .tiles import (
+    END,
     Matrix,
     block,
     cdiv,
@@ -32,6 +33,7 @@ class _Norm(NamedTuple):
     weight: Any
     bias: Any
     mask: Any
+    end: tl.constexpr = END
 
 
 class _NormGradients(NamedTuple):
@@ -39,6 +41,7 @@ class _NormGradients(NamedTuple):
     state: Any
     gates: Any
     shares: Any  # two lines for each program: weight and bias
+    end: tl.constexpr = END
 
 
 @triton.jit
@@ -112,7 +115,7 @@ def _gated_norm_backward(
 
 
 def _norm_operands(inputs: GatedNorm) -> _Norm:
-    return _Norm._make([*map(matrix, inputs[:5]), mask_of(*inputs[5:])])
+    return _Norm(*map(matrix, inputs[:5]), mask=mask_of(*inputs[5:]))
 
 
 def gated_norm_forward(inputs: GatedNorm) -> tuple[Tensor, ...]:
@@ -146,7 +149,7 @@ def gated_norm_backward(inputs: GatedNorm, grads: tuple[Tensor, ...], needs: set
     found = _like(inputs, names)
     shares = inputs.input.new_empty(programs, 2, 2 * width, dtype=accumulator(dtype))
     if lines:
-        out = _NormGradients._make(map(matrix, [*map(found.get, names), shares.flatten(0, 1)]))
+        out = _NormGradients(*map(matrix, [*map(found.get, names), shares.flatten(0, 1)]))
         _gated_norm_backward[(programs,)](
             _norm_operands(inputs),
             matrix(grads[0]),

@@ -20,6 +20,10 @@ MOST_LINES = 64  # in a tile
 # Equal constants are one object, which a launch compares faster.
 constant = functools.lru_cache(maxsize=1024, typed=True)(tl.constexpr)
 
+# A tuple that holds both tuples and other things, such as None, must end with a constant: Triton
+# 3.6 forgets the constants of any inner tuple after the last one. This one means nothing.
+END = constant(0)
+
 
 class Matrix(NamedTuple):
     data: Any

@@ -27,6 +27,15 @@ def _tensors(argument):
             yield from _tensors(part)
 
 
+def _check_tuples(argument):
+    """What only Triton 3.6's compiler would refuse: see END in kernels/tiles.py."""
+    inner = [part for part in argument if isinstance(part, tuple)]
+    if 0 < len(inner) < len(argument) and not isinstance(argument[-1], tl.constexpr | None):
+        raise TypeError(f"{type(argument).__name__} must end with a constant")
+    for part in inner:
+        _check_tuples(part)
+
+
 def _extent(tensor):
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     last = sum((size - 1) * stride for size, stride in steps)
@@ -65,6 +74,7 @@ def install():
     def __call__(original, self, *args, **kwargs):
         launches.append(self.fn.__name__)
         _patched.clear()
+        _check_tuples((*args, *kwargs.values(), None))
         # Masked lanes overflow and divide by zero freely, as on a GPU.
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "All-NaN")
