@@ -168,6 +168,7 @@ class Tally {
 
  private:
   static constexpr int64_t kGroup = 8, kMostGroups = 6;  // beyond, a node's line is mostly zeros
+  static constexpr int kMostHops = 256;
   struct Entry {
     int32_t type, count;
   };
@@ -178,16 +179,19 @@ class Tally {
       if (width_ < kGroups * kGroup) return count_dense<kGroups - 1>(list, out);
     const uint16_t* table = table_.get();
     const int64_t types = types_, max_hops = max_hops_;
-    for (int64_t p = 0, k = 0; p < list.size; ++k) {
-      Wide total[kGroups] = {};
-      for (; p < list.size && list.distance[p] == k; ++p) {
-        const uint16_t* line = table + list.node[p] * (kGroups * kGroup);
-        UNROLL for (int group = 0; group < kGroups; ++group) total[group] += widen(line + group * kGroup);
-      }
-      int32_t by_type[kGroups * kGroup];
-      UNROLL for (int group = 0; group < kGroups; ++group) store(by_type + group * kGroup, total[group]);
-      for (int64_t type = 0; type < types; ++type) out[type * max_hops + k] = by_type[type];
+    // Distances never fall, so each ends up with the running total of its last node.
+    Wide total[kGroups] = {};
+    int32_t within[kMostHops + 1][kGroups * kGroup];
+    zero(within[0], kGroups * kGroup);
+    for (int64_t p = 0; p < list.size; ++p) {
+      const uint16_t* line = table + list.node[p] * (kGroups * kGroup);
+      int32_t* to = within[list.distance[p] + 1];
+      UNROLL for (int i = 0; i < kGroups; ++i) total[i] += widen(line + i * kGroup);
+      UNROLL for (int i = 0; i < kGroups; ++i) store(to + i * kGroup, total[i]);
     }
+    const int last = list.distance[list.size - 1];
+    for (int64_t type = 0; type < types; ++type)
+      for (int k = 0; k <= last; ++k) out[type * max_hops + k] = within[k + 1][type] - within[k][type];
   }
 
   using Wide = VectorOf<int32_t, kGroup>::type;
@@ -263,22 +267,18 @@ void measure_hops(const Args& args) {
   else std::partial_sum(ptr, ptr + g.num_targets + 1, ptr);
 }
 
-// Fills the lists if they were measured, and the counts if they are passed.
+// Fills the lists that `measure_hops` measured.
 void list_hops(const Args& args) {
   const Graph g(args);
   const Spool spool(args);
-  const int64_t max_hops = args.integer("max_hops");
   const int32_t* ptr = args.pointer<const int32_t>("ptr");
-  int32_t *node = args.pointer<int32_t>("node"), *counts = args.pointer<int32_t>("counts");
+  int32_t* node = args.pointer<int32_t>("node");
   uint8_t* distance = args.pointer<uint8_t>("distance");
-  const auto tally = counts ? std::make_unique<Tally>(g, max_hops) : nullptr;
   for_blocks(g, args, [&](Search& search, int64_t begin, int64_t end) {
     for (int64_t v = begin; v < end; ++v) {
-      const int64_t at = ptr ? spool.start[v] : -1;
+      const int64_t at = spool.start[v];
       const List list =
           at < 0 ? search.run(v) : List{spool.node + at, spool.distance + at, ptr[v + 1] - ptr[v]};
-      if (tally) tally->count(list, counts + v * g.num_types * max_hops);
-      if (!ptr) continue;
       copy(node + ptr[v], list.node, list.size);
       copy(distance + ptr[v], list.distance, list.size);
     }
@@ -286,7 +286,28 @@ void list_hops(const Args& args) {
   });
 }
 
+// Fills the counts from the receivers' lists, or without them by searching.
+void count_hops(const Args& args) {
+  const Graph g(args);
+  const int64_t max_hops = args.integer("max_hops");
+  const int32_t *ptr = args.pointer<const int32_t>("ptr"), *node = args.pointer<const int32_t>("node");
+  const uint8_t* distance = args.pointer<const uint8_t>("distance");
+  int32_t* counts = args.pointer<int32_t>("counts");
+  const Tally tally(g, max_hops);
+  for_blocks(g, args, [&](Search& search, int64_t begin, int64_t end) {
+    for (int64_t v = begin; v < end; ++v) {
+      const List list = ptr ? List{node + ptr[v], distance + ptr[v], ptr[v + 1] - ptr[v]} : search.run(v);
+      tally.count(list, counts + v * g.num_types * max_hops);
+    }
+    return true;
+  });
+}
+
 const Export exports[] = {
-    {"is_symmetric", is_symmetric}, {"measure_hops", measure_hops}, {"list_hops", list_hops}};
+    {"is_symmetric", is_symmetric},
+    {"measure_hops", measure_hops},
+    {"list_hops", list_hops},
+    {"count_hops", count_hops},
+};
 
 }  // namespace

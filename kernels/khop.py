@@ -44,8 +44,11 @@ class Lists(NamedTuple):
 
 
 def _lists(inputs: KHop, arrays: Arrays, line: int) -> Lists:
-    stored = (part[line].contiguous() for part in (inputs.ptr, inputs.node, inputs.distance))
-    return Lists(*stored, arrays.source_row_ptr, arrays.source_of_row, arrays.type_of_row)
+    stored = (inputs.ptr, inputs.node, inputs.distance)
+    ptr, node, distance = (part[line].contiguous() for part in stored)
+    return Lists(
+        ptr, node, distance, arrays.source_row_ptr, arrays.source_of_row, arrays.type_of_row
+    )
 
 
 @triton.jit(do_not_specialize=["nodes", "piece"])

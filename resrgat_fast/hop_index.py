@@ -30,7 +30,7 @@ def _reverse(graph: Graph, edge_index: Edges, edge_type: Tensor | None) -> Graph
     if not isinstance(edge_index, Tensor):
         edge_index, edge_type = graph.edge_index, graph.edge_type
     flipped = check_indices("edge_index", edge_index, None).flip(0)
-    types = torch.sym_max(graph.view.num_types, 1)
+    types: Any = torch.sym_max(graph.view.num_types, 1)
     return Graph(flipped, edge_type, graph.num_targets, num_relations=types)
 
 
@@ -72,11 +72,11 @@ class HopIndex(HoldsGraph):
         else:
             graph = Graph(edge_index, edge_type, num_nodes, num_relations=num_relations)
         self.graph = graph
+        # Its rows are the distinct (target, type) pairs, whose edges travel together.
+        self.reversed = _reverse(graph, edge_index, edge_type) if pairs else None
         self.hops, self.longest = search_hops(
             graph.buffer, graph.view, max_hops, bool(pairs), max_entries
         )
-        # Its rows are the distinct (target, type) pairs, whose edges travel together.
-        self.reversed = _reverse(graph, edge_index, edge_type) if pairs else None
 
     @property
     def counts(self) -> Tensor:

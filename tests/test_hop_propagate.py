@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import resrgat_fast as rf
+from bench import gpu_static
 
 each_op = pytest.mark.parametrize("name", OPS)
 
@@ -74,6 +75,13 @@ def test_a_hub_is_split(backend, name, inward, monkeypatch):
     trial = Trial(OPS[name], backend.device, edges, width=3 if backend.interpreted else 70)
     with threads(5):
         trial.verify()
+
+
+def test_the_kernels_that_split_a_hub_compile_and_never_wait():
+    pytest.importorskip("triton")
+    (trace,) = gpu_static.trace([gpu_static.Case("khop_propagate", nodes=2000)])
+    assert trace.launches.count("spread") == trace.launches.count("collect") == 2
+    assert not trace.synchronisations
 
 
 @on("cpu")

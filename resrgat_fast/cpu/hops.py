@@ -1,4 +1,4 @@
-import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,45 +8,42 @@ from ..reference.hops import Hops, without_pairs
 from .launch import launch
 from .memory import empty
 
-_SPOOL_SHARE = 8  # of the limit
+_SPOOL_SHARE = 8  # of the limit; only the part that is used takes memory
 
 
-def _spool(nodes: int, capacity: int) -> dict[str, Tensor]:
-    """Only the part that is used takes memory."""
-    return {
+def _lists(search: dict[str, Any], nodes: int, max_pairs: int) -> tuple[Tensor, ...] | None:
+    """The lists are measured before they are allocated."""
+    symmetric = empty((1,), torch.bool)
+    launch("is_symmetric", torch.int32, out=symmetric, **search)
+    lines, capacity = 1 if symmetric else 2, min(max_pairs // _SPOOL_SHARE, nodes**2)
+    ptr = empty((lines, nodes + 1), torch.int32)
+    fields = search | {
         "spool_start": empty((nodes,), torch.int32),
         "spool_node": empty((capacity,), torch.int32),
         "spool_distance": empty((capacity,), torch.uint8),
     }
+    for line in range(lines):
+        fields |= {"by_origin": line, "ptr": ptr[line]}
+        launch("measure_hops", torch.int32, max_pairs=max_pairs, **fields)
+        if line == 0:
+            if (size := int(ptr[0, -1])) < 0:
+                return None
+            node, distance = empty((lines, size), torch.int32), empty((lines, size), torch.uint8)
+        launch("list_hops", torch.int32, node=node[line], distance=distance[line], **fields)
+    return ptr, node, distance
 
 
 def search_hops(
     graph: Tensor, view: View, max_hops: int, pairs: bool, max_pairs: int
 ) -> Hops | None:
-    """As `reference.hops.search_hops`. The lists are measured before they are allocated."""
-    nodes = view.num_targets
-    shape = (nodes, view.num_types, max_hops)
-    spool = _spool(nodes, min(max_pairs // _SPOOL_SHARE, nodes**2)) if pairs else _spool(0, 0)
-    shared = {"graph": graph, "view": view, "max_hops": max_hops, **spool}
-    run = functools.partial(launch, dtype=torch.int32, **shared)
-    if not pairs:
-        counts = empty(shape, torch.int32)
-        run("list_hops", by_origin=False, counts=counts, ptr=None, node=None, distance=None)
-        return without_pairs(counts)
-
-    symmetric = empty((1,), torch.bool)
-    run("is_symmetric", out=symmetric)
-    lines = 1 if symmetric else 2
-    ptr = empty((lines, nodes + 1), torch.int32)
-    run("measure_hops", by_origin=False, ptr=ptr[0], max_pairs=max_pairs)
-    if (size := int(ptr[0, -1])) < 0:
+    """As `reference.hops.search_hops`."""
+    search: dict[str, Any] = {"graph": graph, "view": view, "max_hops": max_hops, "by_origin": 0}
+    lists = _lists(search, view.num_targets, max_pairs) if pairs else ()
+    if lists is None:
         return None
-    counts = empty(shape, torch.int32)
-    node, distance = empty((lines, size), torch.int32), empty((lines, size), torch.uint8)
-    run("list_hops", by_origin=False, counts=counts, ptr=ptr[0], node=node[0], distance=distance[0])
-    if not symmetric:
-        run("measure_hops", by_origin=True, ptr=ptr[1], max_pairs=max_pairs)
-        run(
-            "list_hops", by_origin=True, counts=None, ptr=ptr[1], node=node[1], distance=distance[1]
-        )
-    return Hops(counts, ptr, node, distance)
+    counts = empty((view.num_targets, view.num_types, max_hops), torch.int32)
+    ptr, node, distance = lists or (None, None, None)
+    launch(
+        "count_hops", torch.int32, counts=counts, ptr=ptr, node=node, distance=distance, **search
+    )
+    return Hops(counts, *lists) if pairs else without_pairs(counts)
