@@ -36,6 +36,7 @@ void attend(const Attention<T>& op, const Args& args) {
       if (first) state = {};
       Q peak = state.peak, total{};
       for (int i = 0; i < edges.count; ++i) {
+        if (group.index == 0) edges.prefetch_after(i);
         weights[i] = op.template score_of<S>(group, q, probe, edges.key[i], edges.edge[i]);
         peak = larger(peak, weights[i]);
       }

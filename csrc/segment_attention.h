@@ -100,7 +100,11 @@ template <class T>
 class EdgeChunk {
  public:
   explicit EdgeChunk(const Attention<T>& op)
-      : op_(op), messages_(op.residual ? kChunk + 1 : 0, op.key.cols) {}
+      : op_(op),
+        lines_(op.g.lines == kPerRow    ? op.g.row_of_slot
+               : op.g.lines == kPerEdge ? op.g.edge_of_slot
+                                        : op.g.source_of_slot),
+        messages_(op.residual ? kChunk + 1 : 0, op.key.cols) {}
 
   int count = 0;
   const T *key[kChunk + 1], *value[kChunk + 1], *edge[kChunk + 1];
@@ -116,23 +120,31 @@ class EdgeChunk {
     } while ((begin += kChunk) < piece.end);
   }
 
+  // Called while edge i is scored, so that memory and arithmetic overlap.
+  INLINE void prefetch_after(int i) const {
+    if (!op_.residual) prefetch_slot(slot[i] + kAhead);
+  }
+
  private:
+  static constexpr int kAhead = 8;
+
+  INLINE void prefetch_slot(int64_t s) const {
+    const Graph& g = op_.g;
+    if (s >= g.num_edges) return;
+    prefetch(op_.key[lines_[s]], op_.key.cols);
+    prefetch(op_.value[lines_[s]], op_.value.cols);
+    if (g.lines != kPerRow) prefetch(op_.edge_key[g.edge_of_slot[s]], op_.edge_key.cols);
+  }
+
   void collect(const Piece& piece, int64_t begin, int64_t end) {
     const Graph& g = op_.g;
     const int64_t target = piece.segment;
-    const int32_t* lines = g.lines == kPerRow    ? g.row_of_slot
-                           : g.lines == kPerEdge ? g.edge_of_slot
-                                                 : g.source_of_slot;
     count = 0;
     for (int64_t s = begin; s < end; ++s) {
-      if (s + 8 < g.num_edges) {
-        prefetch(op_.key[lines[s + 8]], op_.key.cols);
-        prefetch(op_.value[lines[s + 8]], op_.value.cols);
-        if (g.lines != kPerRow) prefetch(op_.edge_key[g.edge_of_slot[s + 8]], op_.edge_key.cols);
-      }
+      if (op_.residual) prefetch_slot(s + kAhead);
       if (g.drop_loops && g.source_of_slot[s] == target) continue;
       const int64_t edge_id = g.edge_of_slot[s];
-      push(edge_id, s, lines[s], g.lines == kPerRow ? g.type_of_row[lines[s]] : edge_id,
+      push(edge_id, s, lines_[s], g.lines == kPerRow ? g.type_of_row[lines_[s]] : edge_id,
            g.source_of_slot[s]);
     }
     if (piece.starts && begin == piece.begin && target < g.num_self)
@@ -160,6 +172,7 @@ class EdgeChunk {
   }
 
   const Attention<T>& op_;
+  const int32_t* lines_;  // by slot
   Scratch<T> messages_;
 };
 

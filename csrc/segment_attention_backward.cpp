@@ -4,6 +4,31 @@
 
 namespace {
 
+// to += sum over heads of weights[h] * probes^h. This reads most of backward's bytes, so it fetches
+// the `next` probes at the pace at which it uses these.
+template <class T>
+__attribute__((noinline)) void add_probes(T* to, const T* weights, const T* probes, const T* next,
+                                          int64_t heads, int64_t width) {
+  auto add = [&](auto at_once) LAMBDA {
+    constexpr int count = decltype(at_once)::value;
+    for (; heads >= count; heads -= count) {
+      Vec<T> factors[count];
+      UNROLL for (int j = 0; j < count; ++j) factors[j] = splat<Vec<T>>(weights[j]);
+      each<T>(width, [&](auto at) LAMBDA {
+        UNROLL for (int i = 0; i < count * VECTOR_BYTES; i += 64)
+          __builtin_prefetch((const char*)(next + count * at.column) + i);
+        Vec<T> total = at(to);
+        UNROLL for (int j = 0; j < count; ++j) total += factors[j] * at(probes + j * width);
+        at.set(to, total);
+      });
+      weights += count, probes += count * width, next += count * width;
+    }
+  };
+  add(std::integral_constant<int, 4>{});
+  add(std::integral_constant<int, 2>{});
+  add(std::integral_constant<int, 1>{});
+}
+
 template <class T, Score S>
 class Backward {
   using Q = Quad<T>;
@@ -110,7 +135,7 @@ class Backward {
         for (int64_t row = 0; row < count; ++row) {
           const Piece piece = split.piece(task, first + row);
           const T* probe = S == kProjected ? probes[row] : nullptr;
-          if (projected && piece.starts) copy(projected[piece.segment], probe, wide);
+          if (S == kProjected && projected && piece.starts) copy(projected[piece.segment], probe, wide);
           const bool single = piece.whole && piece.end - piece.begin <= kChunk;
           if (piece.whole) recompute(piece, edges, probe, states.data(), single);
           else states = merge_hub<Q>(parts, piece.segment);
@@ -160,7 +185,8 @@ class Backward {
       RunSum<T> key_sum(key_rows, task), value_sum(value_rows, task), x_sum(residual_rows, task);
       const Scratch<T> d_message(1, op.key.cols);
 
-      auto take_edge = [&](int64_t source, int64_t target, int64_t slot, int64_t line) LAMBDA {
+      auto take_edge = [&](int64_t source, int64_t target, int64_t slot, int64_t line,
+                           int64_t next) LAMBDA {
         const T *d_score = terms[slot], *alpha = d_score + terms.cols / 2;
         auto id = [&]() -> int64_t { return slot < g.num_edges ? g.edge_of_slot[slot] : slot; };
         if (d_value) add_by_head(value_sum[line], alpha, grad[target], 0, op.heads, op.value_width);
@@ -172,7 +198,7 @@ class Backward {
           edge = op.edge_key[slot >= g.num_edges    ? g.self_table_line(target, op.edge_key.rows)
                              : g.lines == kPerRow ? g.type_of_row[line]
                                                   : id()];
-        add_key_gradient(to, d_score, target, op.key[line], edge);
+        add_key_gradient(to, d_score, target, next, op.key[line], edge);
         if (!op.residual) return;
         if (d_residual) add_to(x_sum[source], to, op.key.cols);
         if (d_key) {
@@ -209,7 +235,7 @@ class Backward {
               continue;
             }
           }
-          take_edge(source, target, slot, line);
+          take_edge(source, target, slot, line, i + 2 < end ? g.target_by_source[i + 2] : target);
         }
       });
     });
@@ -229,6 +255,7 @@ class Backward {
         if (first) state = {};
         Q peak = state.peak, total{}, dot{};
         for (int i = 0; i < edges.count; ++i) {
+          if (group.index == 0) edges.prefetch_after(i);
           const Q score = op.template score_of<S>(group, q, probe, edges.key[i], edges.edge[i]);
           peak = larger(peak, score);
           Vec<T> totals[4] = {};
@@ -255,8 +282,8 @@ class Backward {
     });
   }
 
-  INLINE void add_key_gradient(T* to, const T* d_score, int64_t target, const T* k,
-                               const T* edge) const {
+  INLINE void add_key_gradient(T* to, const T* d_score, int64_t target, int64_t next,
+                               const T* k, const T* edge) const {
     const T* q = op.query[target];
     if constexpr (S == kDot) {
       add_by_head(to, d_score, q, 0, op.heads, op.key_width);
@@ -266,25 +293,14 @@ class Backward {
         at.add(to, op.leaky(sum, d_score[h] * at(op.weight.data)));
       });
     } else {
-      const int64_t full = op.key.cols;
-      const T* probe = projected[target];
-      int64_t h = 0;
-      for (; h + 4 <= op.heads; h += 4, probe += 4 * full) {
-        const T a = d_score[h], b = d_score[h + 1], c = d_score[h + 2], d = d_score[h + 3];
-        each<T>(full, [&](auto at) LAMBDA {
-          at.set(to, at(to) + a * at(probe) + b * at(probe + full) + c * at(probe + 2 * full) +
-                         d * at(probe + 3 * full));
-        });
-      }
-      for (; h < op.heads; ++h, probe += full) add_to(to, probe, full, d_score[h]);
+      add_probes(to, d_score, projected[target], projected[next], op.heads, op.key.cols);
     }
   }
 
   INLINE void prefetch_edge(int64_t target, int64_t slot) const {
     prefetch(terms[slot], terms.cols);
     prefetch(grad[target], grad.cols);
-    if (S == kProjected) prefetch(projected[target], projected.cols);
-    else prefetch(op.query[target], op.query.cols);
+    if (S != kProjected) prefetch(op.query[target], op.query.cols);
   }
 
   const Attention<T>& op;

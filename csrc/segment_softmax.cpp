@@ -4,15 +4,19 @@
 
 namespace {
 
-template <class T, bool Backward>
-void segment_softmax(const Args& args) {
-  using V = Vec<T>;
+// V is a whole vector, or exactly as wide as src.
+template <class T, bool Backward, class V>
+void normalise(const Args& args) {
   const auto src = args.matrix<const T>("src"), grad = args.matrix<const T>("grad");
   const auto out = args.matrix<T>("out");
   const auto ptr = args.matrix<const int32_t>("ptr");
   const int32_t* members = args.pointer<const int32_t>("members");
   const Split split(ptr.data, ptr.cols - 1, ptr.cols - 1, 0, std::max<int64_t>(src.cols, 8));
   auto line = [&](int64_t i) -> int64_t { return members ? members[i] : i; };
+  auto columns = [&](auto&& body) LAMBDA {
+    if constexpr (std::is_same_v<V, Vec<T>>) each<T>(src.cols, body);
+    else body(Whole<T, V>{0});
+  };
 
   // Leaves the last chunk's weights in `weights`.
   auto gather = [&](const Piece& piece, auto at, V* weights) LAMBDA {
@@ -53,7 +57,7 @@ void segment_softmax(const Args& args) {
     split.pieces(task, [&](const Piece& piece) {
       if (piece.whole && piece.begin == piece.end) return;
       if (!piece.whole) parts[task].push_back({piece.segment, {}});
-      each<T>(src.cols, [&](auto at) LAMBDA {
+      columns([&](auto at) LAMBDA {
         const Running<V> state = gather(piece, at, weights);
         if (!piece.whole) return parts[task].back().states.push_back(state);
         write(piece, at, state, piece.end - piece.begin <= kChunk ? weights : nullptr);
@@ -64,9 +68,16 @@ void segment_softmax(const Args& args) {
   run_tasks(split.tasks, [&](int task) {
     split.cut_pieces(task, [&](const Piece& piece) {
       const auto states = merge_hub<V>(parts, piece.segment);
-      each<T>(src.cols, [&](auto at) { write(piece, at, states[at.column / kLanes<T>], nullptr); });
+      columns([&](auto at) { write(piece, at, states[at.column / kLanes<T>], nullptr); });
     });
   });
+}
+
+template <class T, bool Backward>
+void segment_softmax(const Args& args) {
+  const int64_t cols = args.matrix<T>("src").cols;
+  if (cols == 4) normalise<T, Backward, Quad<T>>(args);
+  else normalise<T, Backward, Vec<T>>(args);
 }
 
 const Export exports[] = {

@@ -88,15 +88,20 @@ struct Tail {
 #endif
   }
 
-  // In power-of-two parts: AVX2's masked store is slow on AMD.
-  INLINE void set(T* row, Vec<T> value) const {
-    int done = 0;
-    UNROLL for (int part = kLanes<T> / 2; part; part /= 2) {
-      if (!(count & part)) continue;
-      std::memcpy(row + column + done, (const T*)&value + done, part * sizeof(T));
-      done += part;
+  // By halves: AVX2's masked store is slow on AMD.
+  template <int Lanes>
+  INLINE void set_part(T* to, typename VectorOf<T, 2 * Lanes>::type value) const {
+    if constexpr (Lanes == 1) {
+      if (count & 1) *to = value[0];
+    } else {
+      using Half = typename VectorOf<T, Lanes>::type;
+      const Half low = load<Half>((const T*)&value), high = load<Half>((const T*)&value + Lanes);
+      if (!(count & Lanes)) return set_part<Lanes / 2>(to, low);
+      store(to, low);
+      set_part<Lanes / 2>(to + Lanes, high);
     }
   }
+  INLINE void set(T* row, Vec<T> value) const { set_part<kLanes<T> / 2>(row + column, value); }
   INLINE void add(T* row, Vec<T> value) const { set(row, (*this)(row) + value); }
 };
 

@@ -12,14 +12,25 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.utils.loop import compute_loop_attr
 
+from ..backends import backend_for
 from ..checks import check_features, check_probability
 from ..graph import Graph, HoldsGraph, as_graph
 from ..layout import PER_SOURCE, View
 from ..ops.dropout import draw_seed, drop
+from ..ops.project import project
 from ..ops.route import route
 from ..ops.segment_attention import attention
 from ..precision import cast, without_autocast
-from ..signatures import ADDITIVE, ATTENTION_STREAM, DOT, EDGES, TARGETS, Attention, accumulator
+from ..signatures import (
+    ADDITIVE,
+    ATTENTION_STREAM,
+    DOT,
+    EDGES,
+    TARGETS,
+    Attention,
+    Project,
+    accumulator,
+)
 from .observed import is_observed
 
 
@@ -225,7 +236,10 @@ class GATConv(_FusedGAT, pyg.GATConv):
         graph = as_graph(edge_index, None, sizes, source.device)
         view = self._view(graph)
         if shared and target is source:
-            key, query = self._logits(value, torch.cat([self.att_src, self.att_dst])).chunk(2, 1)
+            blocks = self._blocks(torch.cat([self.att_src, self.att_dst]))
+            with without_autocast(value.device):
+                inputs = Project(cast(value, blocks.dtype), blocks, None)
+                key, query = project(inputs, backend_for(value.device))
         else:
             key = self._logits(value, self.att_src)
             if target is None:
@@ -268,13 +282,16 @@ class GATConv(_FusedGAT, pyg.GATConv):
             raise ValueError(f"size is {tuple(size)}, but x has {sizes[0]} and {sizes[1]} rows")
         return sizes
 
-    def _logits(self, hidden: Tensor, vectors: Tensor) -> Tensor:
-        """`<hidden^h, vector^h>` for `[K, H, C]` vectors, as one product: `[N, K H]`."""
-        wide = accumulator(hidden.dtype)
-        eye = torch.eye(self.heads, dtype=wide, device=hidden.device).unsqueeze(2)
-        blocks = (eye * cast(vectors, wide).unsqueeze(1)).flatten(2).flatten(0, 1)
+    def _blocks(self, vectors: Tensor) -> Tensor:
+        """`[K H, H C]`: its product with a row is `<row^h, vector^h>`, for `[K, H, C]` vectors."""
+        wide = accumulator(vectors.dtype)
+        eye = torch.eye(self.heads, dtype=wide, device=vectors.device).unsqueeze(2)
+        return (eye * cast(vectors, wide).unsqueeze(1)).flatten(2).flatten(0, 1)
+
+    def _logits(self, hidden: Tensor, vector: Tensor) -> Tensor:
+        blocks = self._blocks(vector)
         with without_autocast(hidden.device):
-            return F.linear(cast(hidden, wide), blocks)
+            return F.linear(cast(hidden, blocks.dtype), blocks)
 
     def _edge_logits(self, features: Tensor) -> Tensor:
         lin = self.lin_edge
