@@ -8,7 +8,8 @@
 #include <string_view>
 #include <vector>
 
-// A contiguous tensor, seen as [rows, cols]. A vector is one row. It is false where None was passed.
+// A contiguous tensor, seen as [rows, cols]. A vector is one row. It is false where None was
+// passed.
 template <class T>
 struct Matrix {
   T* data = nullptr;

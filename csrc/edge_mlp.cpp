@@ -59,8 +59,8 @@ struct EdgeMlp {
       line.node = repeated ? lines[i - 1].node : moments(x[line.source], width);
       const T* edge = edge_moments[line.table];
       line.gap = line.node.mean - edge[0];
-      const T variance = share * line.node.variance +
-                         (1 - share) * (edge[1] + share * line.gap * line.gap);
+      const T variance =
+          share * line.node.variance + (1 - share) * (edge[1] + share * line.gap * line.gap);
       line.rstd = 1 / std::sqrt(variance + T(kNormEps));
     }
     for (int i = 0; i < count; ++i) {
@@ -126,7 +126,8 @@ void backward(const Args& args) {
   SharedSum<T> d_bias_b(args.matrix<T>("grad_bias_b"), tasks);
 
   run_tasks(tasks, [&](int task) {
-    const Scratch<T> z(kBlock, width), d_message(kBlock, width), d_z(kBlock, width), unused(1, width);
+    const Scratch<T> z(kBlock, width), d_message(kBlock, width), d_z(kBlock, width),
+        unused(1, width);
     RunSum<T> x_sum(d_x, task), node_sum(d_node, task);
     auto &edge_sum = d_edge.part(task), &moment_sum = d_moments.part(task);
     auto &bias_a_sum = d_bias_a.part(task), &bias_b_sum = d_bias_b.part(task);

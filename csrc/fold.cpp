@@ -90,11 +90,13 @@ void backward_of_table(const Fold<T>& op, const Args& args, Matrix<T> d_hidden_w
                        Matrix<T> d_key_weight) {
   const int64_t width = op.width, edge_dim = op.edge_dim;
   const auto d_stats = args.matrix<const T>("d_edge_moments");
-  const auto d_vectors = args.matrix<T>("grad_vectors"), d_self = args.matrix<T>("grad_self_vector");
+  const auto d_vectors = args.matrix<T>("grad_vectors"),
+             d_self = args.matrix<T>("grad_self_vector");
   const Matrix<const T> d_tables[] = {args.matrix<const T>("d_edge_hidden"),
                                       args.matrix<const T>("d_edge_key")};
-  const Packed<T> weights[] = {{op.folded[0] + width, 1, 0, width, op.folded.stride, edge_dim, 1},
-                               {op.key.data + width, op.in_key, 0, width, op.key.cols, edge_dim, 1}};
+  const Packed<T> weights[] = {
+      {op.folded[0] + width, 1, 0, width, op.folded.stride, edge_dim, 1},
+      {op.key.data + width, op.in_key, 0, width, op.key.cols, edge_dim, 1}};
   SharedSum<T> sums[] = {{d_hidden_weight, op.tasks()}, {d_key_weight, op.tasks()}};
 
   run_ranges(op.tasks(), op.lines, [&](int task, int64_t begin, int64_t end) {
@@ -106,8 +108,8 @@ void backward_of_table(const Fold<T>& op, const Args& args, Matrix<T> d_hidden_w
         product<T>({d_tables[k][first], 1, width}, Right<T>::rows(a[0], a.stride), total[0],
                    total.stride, width, count, edge_dim, true);
         if (wanted)
-          product<T>({d_tables[k][first], width, 1}, weights[k][0], d_a[0], d_a.stride, count, width,
-                     edge_dim, k > 0);
+          product<T>({d_tables[k][first], width, 1}, weights[k][0], d_a[0], d_a.stride, count,
+                     width, edge_dim, k > 0);
       }
       for (int64_t i = 0, line = first; i < count; ++i, ++line) {
         const bool self = line == op.vectors.rows;
@@ -129,12 +131,15 @@ void backward(const Args& args) {
   const Fold<T> op(args);
   const int64_t width = op.width, joined = op.joined, edge_dim = op.edge_dim;
   const Scratch<T> outer(2, width * edge_dim), rows(3, joined);
-  const Matrix<T> d_edge{outer[0], width, edge_dim, true}, d_edge_key{outer[1], width, edge_dim, true};
+  const Matrix<T> d_edge{outer[0], width, edge_dim, true},
+      d_edge_key{outer[1], width, edge_dim, true};
   backward_of_table(op, args, d_edge, d_edge_key);
 
-  const auto d_node = args.matrix<const T>("d_node_weight"), d_key = args.matrix<const T>("d_key_weight");
+  const auto d_node = args.matrix<const T>("d_node_weight"),
+             d_key = args.matrix<const T>("d_key_weight");
   const T* d_bias = args.pointer<const T>("d_bias");
-  const auto d_weight = args.matrix<T>("grad_weight_a"), d_full_key = args.matrix<T>("grad_weight_key");
+  const auto d_weight = args.matrix<T>("grad_weight_a"),
+             d_full_key = args.matrix<T>("grad_weight_key");
   T *d_gain = rows[0], *d_shift = rows[1];
   for (int64_t row = 0; row < width; ++row) {
     if (d_full_key) copy(d_full_key[row], d_key[row], width);

@@ -15,7 +15,8 @@ struct Graph {
   int32_t *source_ptr, *slot_by_source, *target_by_source, *row_ptr;
   int32_t *source_of_row, *type_of_row, *source_row_ptr, *type_ptr, *rows_by_type;
 
-  explicit Graph(const Args& args, std::string_view buffer = "graph", std::string_view view = "view") {
+  explicit Graph(const Args& args, std::string_view buffer = "graph",
+                 std::string_view view = "view") {
     const auto& v = args[view].integers;
     num_sources = v[0], num_targets = v[1], num_edges = v[2], num_rows = v[3], num_types = v[4];
     typed = v[5], lines = v[8], num_self = v[9], self_offset = v[10], drop_loops = v[11];

@@ -20,8 +20,8 @@ template <bool Shared, class T>
 INLINE void add_products(Vec<T> (&totals)[4], const HeadGroup& group, const T* a, int64_t step,
                          const T* b, int64_t width) {
   const T *left[4], *right[4];
-  UNROLL for (int j = 0; j < 4; ++j)
-    left[j] = a + group.head[j] * step, right[j] = Shared ? b : b + group.head[j] * step;
+  UNROLL for (int j = 0; j < 4; ++j) left[j] = a + group.head[j] * step,
+                                     right[j] = Shared ? b : b + group.head[j] * step;
   each<T>(width, [&](auto at) LAMBDA {
     UNROLL for (int j = 0; j < 4; ++j) totals[j] += at(left[j]) * at(right[j]);
   });

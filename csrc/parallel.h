@@ -10,7 +10,8 @@
 
 #include "args.h"
 
-using ParallelFor = int32_t (*)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*), void*);
+using ParallelFor = int32_t (*)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*),
+                                void*);
 inline ParallelFor torch_parallel_for = nullptr;
 inline thread_local int num_threads = 1;
 
@@ -57,7 +58,8 @@ void copy(T* to, const T* from, int64_t size) {
 template <class T>
 class Scratch {
  public:
-  Scratch(int64_t rows, int64_t cols) : stride((((cols * sizeof(T) + 63) / 64) | 1) * 64 / sizeof(T)) {
+  Scratch(int64_t rows, int64_t cols)
+      : stride((((cols * sizeof(T) + 63) / 64) | 1) * 64 / sizeof(T)) {
     const int64_t size = rows * stride + 64 / sizeof(T);
     data_.reset(static_cast<T*>(::operator new(size * sizeof(T), std::align_val_t(64))));
     zero(data_.get(), size);

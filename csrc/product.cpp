@@ -19,10 +19,13 @@ INLINE void tile(Left<T> left, const T* right, int64_t right_step, T* out, int64
   UNROLL for (int i = 0; i < Rows; ++i) {
     UNROLL for (int v = 0; v < Vectors; ++v) {
       auto put = [&](auto at) LAMBDA {
-        accumulate ? at.add(out + i * out_stride, total[i][v]) : at.set(out + i * out_stride, total[i][v]);
+        accumulate ? at.add(out + i * out_stride, total[i][v])
+                   : at.set(out + i * out_stride, total[i][v]);
       };
-      if (v + 1 < Vectors || last_lanes == kLanes<T>) put(Whole<T>{v * kLanes<T>});
-      else put(Tail<T>{v * kLanes<T>, last_lanes});
+      if (v + 1 < Vectors || last_lanes == kLanes<T>)
+        put(Whole<T>{v * kLanes<T>});
+      else
+        put(Tail<T>{v * kLanes<T>, last_lanes});
     }
   }
 }
@@ -63,4 +66,5 @@ void product(Left<T> left, Right<T> right, T* out, int64_t out_stride, int64_t r
 }
 
 template void product(Left<float>, Right<float>, float*, int64_t, int64_t, int64_t, int64_t, bool);
-template void product(Left<double>, Right<double>, double*, int64_t, int64_t, int64_t, int64_t, bool);
+template void product(Left<double>, Right<double>, double*, int64_t, int64_t, int64_t, int64_t,
+                      bool);

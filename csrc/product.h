@@ -7,7 +7,7 @@
 // A panel is as many columns as one tile keeps in registers.
 constexpr int kPanelVectors = VECTOR_BYTES == 64 ? 4 : 2;
 template <class T>
-constexpr int kPanel = kPanelVectors * kLanes<T>;
+constexpr int kPanel = kPanelVectors* kLanes<T>;
 
 // The left factor: element (i, k) is data[i * row_step + k * depth_step].
 template <class T>
@@ -39,8 +39,10 @@ class Packed {
       const T* in = from + panel / panels_ * matrix_step + first * col_step;
       T* to = data_[panel];
       for (int64_t k = 0; k < depth; ++k, in += depth_step, to += kPanel<T>) {
-        if (col_step == 1 && width == kPanel<T>) std::memcpy(to, in, sizeof(T) * kPanel<T>);
-        else for (int64_t j = 0; j < width; ++j) to[j] = in[j * col_step];
+        if (col_step == 1 && width == kPanel<T>)
+          std::memcpy(to, in, sizeof(T) * kPanel<T>);
+        else
+          for (int64_t j = 0; j < width; ++j) to[j] = in[j * col_step];
       }
     }
   }

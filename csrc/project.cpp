@@ -1,4 +1,5 @@
-// Two linear maps of one input. Backward reads each block of x once, and sums its gradient in cache.
+// Two linear maps of one input. Backward reads each block of x once, and sums its gradient in
+// cache.
 #include "product.h"
 #include "segments.h"
 
@@ -17,8 +18,10 @@ void forward(const Args& args) {
     for (; begin < end; begin += kBlock) {
       const int64_t count = std::min<int64_t>(kBlock, end - begin);
       for (int k = 0; k < 2; ++k) {
-        for (int64_t i = 0; bias && i < count; ++i) copy(outs[k][begin + i], bias + k * width, width);
-        product<T>({x[begin], depth, 1}, packed[k], outs[k][begin], width, count, depth, width, bias);
+        for (int64_t i = 0; bias && i < count; ++i)
+          copy(outs[k][begin + i], bias + k * width, width);
+        product<T>({x[begin], depth, 1}, packed[k], outs[k][begin], width, count, depth, width,
+                   bias);
       }
     }
   });
@@ -47,7 +50,8 @@ void backward(const Args& args) {
           if (d_bias) add_to(d_bias.part(task)[0] + k * width, grad[i], width);
         }
         if (d_x)
-          product<T>({grad[0], grad.stride, 1}, packed[k], d_x[begin], depth, count, width, depth, k);
+          product<T>({grad[0], grad.stride, 1}, packed[k], d_x[begin], depth, count, width, depth,
+                     k);
         if (d_weight)
           product<T>({grad[0], 1, grad.stride}, Right<T>::rows(block[0], block.stride),
                      total[k * width], total.stride, width, count, depth, true);

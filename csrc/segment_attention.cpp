@@ -42,8 +42,10 @@ void attend(const Attention<T>& op, const Args& args) {
       }
       for (int i = 0; scores && i < edges.count; ++i)
         for (int j = 0; j < group.count; ++j) scores[edges.id[i]][group.first + j] = weights[i][j];
-      if (first) state.peak = peak;
-      else state.raise(peak);
+      if (first)
+        state.peak = peak;
+      else
+        state.raise(peak);
       for (int i = 0; i < edges.count; ++i) total += weights[i] = state.weight(weights[i]);
       const Q earlier = state.total;
       state.total += total;
@@ -73,8 +75,10 @@ void attend(const Attention<T>& op, const Args& args) {
         for (const HeadGroup& group : op.groups)
           take_chunk(group, op.query[target], probe, sum, first);
       });
-      if (piece.whole) report(target, states.data());
-      else parts[task].back().states = states;
+      if (piece.whole)
+        report(target, states.data());
+      else
+        parts[task].back().states = states;
     });
   });
 
@@ -90,7 +94,8 @@ void attend(const Attention<T>& op, const Args& args) {
       for (const HeadGroup& group : op.groups) {
         const Running<Q>&all = whole[group.index], &own = part.states[group.index];
         const Q share = all.weight(own.peak) * own.total * all.inverse();
-        add_by_head(out[current], (const T*)&share, part.sum.data(), group.first, group.count, width);
+        add_by_head(out[current], (const T*)&share, part.sum.data(), group.first, group.count,
+                    width);
       }
     }
   }

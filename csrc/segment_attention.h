@@ -84,8 +84,10 @@ struct Attention {
       });
       return sums<T>(totals);
     }
-    if constexpr (S == kProjected) add_products<true>(totals, group, probe, key.cols, k, key.cols);
-    else add_products<false>(totals, group, q, key_width, k, key_width);
+    if constexpr (S == kProjected)
+      add_products<true>(totals, group, probe, key.cols, k, key.cols);
+    else
+      add_products<false>(totals, group, q, key_width, k, key_width);
     if (edge) add_products<false>(totals, group, q, key_width, edge, key_width);
     return sums<T>(totals) * scale;
   }
@@ -179,7 +181,10 @@ class EdgeChunk {
 // Calls body with the score function as a compile-time constant.
 template <class F>
 void with_score(int64_t score, F&& body) {
-  if (score == kDot) body(std::integral_constant<Score, kDot>{});
-  else if (score == kProjected) body(std::integral_constant<Score, kProjected>{});
-  else body(std::integral_constant<Score, kAdditive>{});
+  if (score == kDot)
+    body(std::integral_constant<Score, kDot>{});
+  else if (score == kProjected)
+    body(std::integral_constant<Score, kProjected>{});
+  else
+    body(std::integral_constant<Score, kAdditive>{});
 }

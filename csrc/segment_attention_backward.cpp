@@ -16,7 +16,7 @@ __attribute__((noinline)) void add_probes(T* to, const T* weights, const T* prob
       UNROLL for (int j = 0; j < count; ++j) factors[j] = splat<Vec<T>>(weights[j]);
       each<T>(width, [&](auto at) LAMBDA {
         UNROLL for (int i = 0; i < count * VECTOR_BYTES; i += 64)
-          __builtin_prefetch((const char*)(next + count * at.column) + i);
+            __builtin_prefetch((const char*)(next + count * at.column) + i);
         Vec<T> total = at(to);
         UNROLL for (int j = 0; j < count; ++j) total += factors[j] * at(probes + j * width);
         at.set(to, total);
@@ -74,7 +74,8 @@ class Backward {
     run_tasks(split.tasks, [&](int task) {
       EdgeChunk<T> edges(op);
       const int64_t block = S == kProjected ? kTargetBlock : 0;
-      const Scratch<T> probes(block, wide), d_probes(block, wide), d_queries(kTargetBlock, op.query.cols);
+      const Scratch<T> probes(block, wide), d_probes(block, wide),
+          d_queries(kTargetBlock, op.query.cols);
       const Scratch<T> unused(1, op.query.cols), d_vector(1, op.query.cols);
       auto& edge_sum = d_edge.part(task);
       auto& weight_sum = d_weight.part(task);
@@ -135,12 +136,18 @@ class Backward {
         for (int64_t row = 0; row < count; ++row) {
           const Piece piece = split.piece(task, first + row);
           const T* probe = S == kProjected ? probes[row] : nullptr;
-          if (S == kProjected && projected && piece.starts) copy(projected[piece.segment], probe, wide);
+          if (S == kProjected && projected && piece.starts)
+            copy(projected[piece.segment], probe, wide);
           const bool single = piece.whole && piece.end - piece.begin <= kChunk;
-          if (piece.whole) recompute(piece, edges, probe, states.data(), single);
-          else states = merge_hub<Q>(parts, piece.segment);
-          if (single) take_chunk(piece.segment, row, true, true);
-          else edges.each_chunk(piece, [&](bool head) { take_chunk(piece.segment, row, head, false); });
+          if (piece.whole)
+            recompute(piece, edges, probe, states.data(), single);
+          else
+            states = merge_hub<Q>(parts, piece.segment);
+          if (single)
+            take_chunk(piece.segment, row, true, true);
+          else
+            edges.each_chunk(piece,
+                             [&](bool head) { take_chunk(piece.segment, row, head, false); });
         }
         for (int64_t h = 0; S == kProjected && h < op.heads; ++h) {
           const T* d_probe = d_probes[0] + h * full;
@@ -163,9 +170,10 @@ class Backward {
     const auto d_key = args.matrix<T>("grad_key"), d_value = args.matrix<T>("grad_value");
     const auto d_residual = args.matrix<T>("grad_residual");
     if (!d_key && !d_value && !d_residual) return;
-    const int64_t nodes = g.lines == kPerSource
-                              ? op.key.rows
-                              : std::max({g.num_sources, g.self_offset + g.num_self, op.residual.rows});
+    const int64_t nodes =
+        g.lines == kPerSource
+            ? op.key.rows
+            : std::max({g.num_sources, g.self_offset + g.num_self, op.residual.rows});
     const Split split(g.source_ptr, g.num_sources, nodes, 1, 2 * grad.cols + 32);
     SplitRows<T> key_rows(d_key, split.tasks), value_rows(d_value, split.tasks);
     const SplitRows<T> residual_rows(d_residual, split);
@@ -195,7 +203,7 @@ class Backward {
         if (!op.value) add_by_head(to, alpha, grad[target], 0, op.heads, op.value_width);
         const T* edge = nullptr;
         if (S == kAdditive && op.edge_key)
-          edge = op.edge_key[slot >= g.num_edges    ? g.self_table_line(target, op.edge_key.rows)
+          edge = op.edge_key[slot >= g.num_edges  ? g.self_table_line(target, op.edge_key.rows)
                              : g.lines == kPerRow ? g.type_of_row[line]
                                                   : id()];
         add_key_gradient(to, d_score, target, next, op.key[line], edge);
@@ -205,9 +213,8 @@ class Backward {
           const Dropout<T> drop = op.message_dropout;
           const uint32_t line_key = drop.line_key(id());
           T* masked = key_sum[line];
-          each<T>(op.key.cols, [&](auto at) LAMBDA {
-            at.add(masked, at(to) * drop.mask(line_key, at.column));
-          });
+          each<T>(op.key.cols,
+                  [&](auto at) LAMBDA { at.add(masked, at(to) * drop.mask(line_key, at.column)); });
         }
         zero(to, op.key.cols);
       };
@@ -269,8 +276,10 @@ class Backward {
           T* left = terms[edges.slot[i]] + group.first;
           store(left, score), store(left + terms.cols / 2, d_alpha);
         }
-        if (first) state.peak = peak;
-        else state.raise(peak);
+        if (first)
+          state.peak = peak;
+        else
+          state.raise(peak);
         for (int i = 0; i < edges.count; ++i) {
           T* left = terms[edges.slot[i]] + group.first;
           const Q weight = state.weight(load<Q>(left));
@@ -282,8 +291,8 @@ class Backward {
     });
   }
 
-  INLINE void add_key_gradient(T* to, const T* d_score, int64_t target, int64_t next,
-                               const T* k, const T* edge) const {
+  INLINE void add_key_gradient(T* to, const T* d_score, int64_t target, int64_t next, const T* k,
+                               const T* edge) const {
     const T* q = op.query[target];
     if constexpr (S == kDot) {
       add_by_head(to, d_score, q, 0, op.heads, op.key_width);

@@ -14,8 +14,10 @@ void normalise(const Args& args) {
   const Split split(ptr.data, ptr.cols - 1, ptr.cols - 1, 0, std::max<int64_t>(src.cols, 8));
   auto line = [&](int64_t i) -> int64_t { return members ? members[i] : i; };
   auto columns = [&](auto&& body) LAMBDA {
-    if constexpr (std::is_same_v<V, Vec<T>>) each<T>(src.cols, body);
-    else body(Whole<T, V>{0});
+    if constexpr (std::is_same_v<V, Vec<T>>)
+      each<T>(src.cols, body);
+    else
+      body(Whole<T, V>{0});
   };
 
   // Leaves the last chunk's weights in `weights`.
@@ -32,8 +34,10 @@ void normalise(const Args& args) {
         }
         peak = larger(peak, weights[i] = at(src[line(begin + i)]));
       }
-      if (begin == piece.begin) state.peak = peak;
-      else state.raise(peak);
+      if (begin == piece.begin)
+        state.peak = peak;
+      else
+        state.raise(peak);
       for (int i = 0; i < count; ++i) {
         total += weights[i] = state.weight(weights[i]);
         if (Backward) dot += weights[i] * at(grad[line(begin + i)]);
@@ -76,8 +80,10 @@ void normalise(const Args& args) {
 template <class T, bool Backward>
 void segment_softmax(const Args& args) {
   const int64_t cols = args.matrix<T>("src").cols;
-  if (cols == 4) normalise<T, Backward, Quad<T>>(args);
-  else normalise<T, Backward, Vec<T>>(args);
+  if (cols == 4)
+    normalise<T, Backward, Quad<T>>(args);
+  else
+    normalise<T, Backward, Vec<T>>(args);
 }
 
 const Export exports[] = {

@@ -33,7 +33,8 @@ void gated_norm(const Args& args) {
       const Moments<T> stats = moments(joined, both);
       const T mean = stats.mean, rstd = 1 / std::sqrt(stats.variance + T(kNormEps));
       const uint32_t key = drop.line_key(line);
-      auto masked = [&](auto at, Vec<T> v) LAMBDA { return drop ? v * drop.mask(key, at.column) : v; };
+      auto masked = [&](auto at, Vec<T> v)
+                        LAMBDA { return drop ? v * drop.mask(key, at.column) : v; };
       T* row = out[line];
       if constexpr (!Backward) {
         each<T>(both, [&](auto at) LAMBDA {

@@ -76,11 +76,15 @@ struct Tail {
 
   INLINE Vec<T> operator()(const T* row) const {
 #if defined(__AVX512F__) && VECTOR_BYTES == 64
-    if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps((1u << count) - 1, row + column);
-    else return _mm512_maskz_loadu_pd((1u << count) - 1, row + column);
+    if constexpr (sizeof(T) == 4)
+      return _mm512_maskz_loadu_ps((1u << count) - 1, row + column);
+    else
+      return _mm512_maskz_loadu_pd((1u << count) - 1, row + column);
 #elif defined(__AVX2__) && VECTOR_BYTES == 32
-    if constexpr (sizeof(T) == 4) return _mm256_maskload_ps(row + column, (__m256i)mask());
-    else return _mm256_maskload_pd(row + column, (__m256i)mask());
+    if constexpr (sizeof(T) == 4)
+      return _mm256_maskload_ps(row + column, (__m256i)mask());
+    else
+      return _mm256_maskload_pd(row + column, (__m256i)mask());
 #else
     Vec<T> value{};
     UNROLL for (int i = 0; i < kLanes<T> - 1; ++i) value[i] = i < count ? row[column + i] : 0;
@@ -142,7 +146,8 @@ INLINE T dot(const T* a, const T* b, int64_t size) {
     const Whole<T> first{column}, second{column + kLanes<T>};
     even += first(a) * first(b), odd += second(a) * second(b);
   }
-  each<T>(size, [&](auto at) LAMBDA { even += at(a) * at(b); }, column);
+  each<T>(
+      size, [&](auto at) LAMBDA { even += at(a) * at(b); }, column);
   return sum(even + odd);
 }
 

@@ -1,13 +1,22 @@
 """The C++ kernels against the reference, where work is cut among threads and through hubs."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import resrgat_fast as rf
+from resrgat_fast.cpu import extension, launch
+
+
+@pytest.fixture(scope="module", autouse=True, params=extension.usable_builds())
+def build(request):
+    """Every instruction set that this processor has, not only its best."""
+    with mock.patch.object(launch, "native", extension.load(request.param)):
+        yield
 
 
 @contextlib.contextmanager
@@ -54,7 +63,13 @@ SHAPES = {
     "width": st.sampled_from([1, 3, 8, 19]),
 }
 RATE = st.sampled_from([0.0, 0.0, 0.3])
-quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+quick = settings(
+    max_examples=60,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
 
 
 @quick

@@ -11,12 +11,14 @@ import torch
 _BUILDS = {"AVX512": ("avx512", "avx2", "generic"), "AVX2": ("avx2", "generic")}
 
 
-def _load() -> Any:
+def usable_builds() -> list[str]:
+    """The modules that were built and that this processor can run, best first."""
     builds = _BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("generic",))
     names = [f"{__package__}._{build}" for build in builds]
-    name = next((name for name in names if importlib.util.find_spec(name)), None)
-    if name is None:
-        raise ImportError("it was not built; install a C++17 compiler and reinstall the package")
+    return [name for name in names if importlib.util.find_spec(name)]
+
+
+def load(name: str) -> Any:
     module = importlib.import_module(name)
     parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
     module.connect(ctypes.cast(parallel_for, ctypes.c_void_p).value, torch.Tensor)
@@ -26,6 +28,8 @@ def _load() -> Any:
 native: Any = None
 LOAD_ERROR: str | None = None
 try:
-    native = _load()
+    if not (_usable := usable_builds()):
+        raise ImportError("it was not built; install a C++17 compiler and reinstall the package")
+    native = load(_usable[0])
 except (ImportError, OSError, AttributeError) as error:
     LOAD_ERROR = f"the C++ extension did not load ({error})"

@@ -1,0 +1,28 @@
+# Each target sets up .venv and builds the kernels first, if need be.
+PYTHON ?= python3
+BIN := .venv/bin
+BUILT_FROM := pyproject.toml setup.py $(wildcard csrc/*)
+
+.PHONY: run test lint bench
+
+run: .venv/installed-bench
+	$(BIN)/python examples/quickstart.py
+
+test: .venv/installed-dev
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed-bench
+	$(BIN)/python -m bench $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# The stem names the extra to install. dev includes bench.
+.venv/installed-%: $(BUILT_FROM) | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[$*]"
+	touch $@ .venv/installed-bench
