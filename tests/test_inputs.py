@@ -72,7 +72,8 @@ def test_large_features_under_float16_autocast(backend, name):
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16], ids=str)
 def test_features_with_a_large_mean(backend, name, autocast):
     """No more than 10 times the error of the equations as written, in the same precision."""
-    trial = Trial(name, backend.device, dtype=torch.float32, width=16)
+    # Softmax saturates here, so errors come from its few near ties: they need many nodes to show.
+    trial = Trial(name, backend.device, random_edges(64, 256), torch.float32, width=16)
     trial.features = [(f.detach() + 100).requires_grad_() for f in trial.features]
     mode = torch.autocast(backend.device.type, autocast, enabled=autocast is not None)
     exact, found = trial.oracle(), trial.run(call=mode(trial.case.forward))
@@ -94,8 +95,12 @@ def test_narrow_indices(backend, name, dtype):
 
 @each(PUBLIC)
 @pytest.mark.parametrize("width, heads", [(1, 1), (99, 3), (150, 1), (300, 3), (1024, 16)])
+@pytest.mark.no_kernel
 def test_widths(backend, name, width, heads):
+    if backend.interpreted and width > 150 and name.startswith(("edge_mlp", "ResRGAT")):
+        pytest.skip("the interpreter takes minutes over the edge MLP's products")
     Trial(name, backend.device, random_edges(3, 5), width=width, heads=heads).verify()
+    assert backend.launched or backend.name == "reference"
 
 
 def transposed(tensor):

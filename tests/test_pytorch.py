@@ -40,6 +40,16 @@ def test_edited_parameters_take_effect(backend, name):
     trial.verify()
 
 
+@on("cpu")
+@each(["SGRU", "ResRGATConv", "ADMPEConv"])
+def test_parametrized_weights(backend, name):
+    trial = Trial(name)
+    for module in list(trial.case.modules()):
+        if isinstance(module, torch.nn.Linear):
+            torch.nn.utils.parametrize.register_parametrization(module, "weight", torch.nn.Tanh())
+    trial.verify()
+
+
 @each(PUBLIC)
 @pytest.mark.parametrize("form", ["raw", "prepared"])
 def test_the_meta_device(name, form):

@@ -66,7 +66,11 @@ class SGRU(nn.Module):
             check_features("input", input, None, self.lin_gates.weight)
             check_features("state", state, None, input)
         dtype = working_dtype(input) if weights is None else weights.weight.dtype
-        i, h = cast(input, dtype), cast(state, dtype)
+        # Under autocast only the products are halves: rounding the states would cost the norms
+        # their precision where features have a large mean.
+        result_dtype = torch.promote_types(input.dtype, state.dtype)
+        state_dtype = torch.promote_types(result_dtype, dtype)
+        i, h = cast(input, state_dtype), cast(state, state_dtype)
         if input.dim() != 2:
             i, h = i.reshape(-1, self.channels), h.reshape(-1, self.channels)
         dropout = self.dropout if self.training else 0.0
@@ -74,7 +78,7 @@ class SGRU(nn.Module):
 
         def normed(gates: Tensor | None, norm: nn.LayerNorm, stream: int) -> Tensor:
             inputs = GatedNorm(i, h, gates, norm.weight, norm.bias, seed, dropout, stream)
-            return gated_norm(inputs)[0]
+            return cast(gated_norm(inputs)[0], dtype)
 
         with without_autocast(input.device):
             weights = self.gate_weights(dtype) if weights is None else weights
@@ -86,7 +90,7 @@ class SGRU(nn.Module):
                 cast(self.lin_update.bias, dtype),
             )
             (out,) = gated_mix(GatedMix(i, h, mix, update))
-        out = cast(out, torch.promote_types(input.dtype, state.dtype))
+        out = cast(out, result_dtype)
         return out if input.dim() == 2 else out.reshape(input.shape)
 
     def extra_repr(self) -> str:
