@@ -234,7 +234,7 @@ def trace(cases: Sequence[Case]) -> list[Trace]:
         command = [sys.executable, "-m", "bench.gpu_static", json.dumps(cases), file.name]
         subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, check=True)
         found = json.loads(Path(file.name).read_text())
-    return [Trace(*lists, [Kernel(*kernel) for kernel in kernels]) for *lists, kernels in found]
+    return [Trace(ops, waits, [Kernel(*k) for k in kernels]) for ops, waits, kernels in found]
 
 
 def report() -> list[dict[str, Any]]:

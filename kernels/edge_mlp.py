@@ -19,6 +19,7 @@ from .tiles import (
     dot_precision,
     load,
     lookup,
+    matrices,
     matrix,
     moments,
     program_lines,
@@ -182,7 +183,7 @@ def _operands(inputs: EdgeMlp, arrays: Arrays, most_columns: int) -> _Operands:
     if x.dtype == torch.float64:
         most_columns //= 2
     return _Operands(
-        *map(matrix, inputs[:7]),
+        **matrices(inputs, 7),
         source_of_line=arrays.source_of_row if per_row else arrays.source,
         type_of_line=arrays.type_of_row if per_row else None,
         share=constant(width / (width + inputs.edge_dim)),

@@ -18,6 +18,7 @@ from .tiles import (
     constant,
     dot_precision,
     load,
+    matrices,
     matrix,
     options,
     store,
@@ -247,7 +248,7 @@ def _fold_backward(
 def _operands(inputs: Fold) -> _Operands:
     width = inputs.weight_a.size(0)
     return _Operands(
-        *map(matrix, inputs),
+        **matrices(inputs),
         width=constant(width),
         edge_in_key=constant(inputs.weight_key.size(1) > width),
         precision=constant(dot_precision(inputs.weight_a.dtype)),

@@ -14,6 +14,7 @@ from .tiles import (
     block,
     cdiv,
     load,
+    matrices,
     matrix,
     program_lines,
     store,
@@ -34,6 +35,13 @@ class _Norm(NamedTuple):
     bias: Any
     mask: Any
     end: tl.constexpr = END
+
+
+class _Mix(NamedTuple):
+    input: Any
+    state: Any
+    gates: Any
+    update: Any
 
 
 class _NormGradients(NamedTuple):
@@ -115,7 +123,7 @@ def _gated_norm_backward(
 
 
 def _norm_operands(inputs: GatedNorm) -> _Norm:
-    return _Norm(*map(matrix, inputs[:5]), mask=mask_of(*inputs[5:]))
+    return _Norm(**matrices(inputs, 5), mask=mask_of(*inputs[5:]))
 
 
 def gated_norm_forward(inputs: GatedNorm) -> tuple[Tensor, ...]:
@@ -167,9 +175,9 @@ def gated_norm_backward(inputs: GatedNorm, grads: tuple[Tensor, ...], needs: set
 
 @triton.jit(do_not_specialize=["lines"])
 def _gated_mix(
-    op: GatedMix,
+    op: _Mix,
     grad: Matrix,
-    out: GatedMix,
+    out: _Mix,
     lines: tl.tensor,
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -197,13 +205,13 @@ def _gated_mix(
         store(out.update, line, column, mask, upstream * w_u * (1 - u * u))
 
 
-def _mix(inputs: GatedMix, grad: Tensor | None, out: Matrix | GatedMix | None) -> None:
+def _mix(inputs: GatedMix, grad: Tensor | None, out: Matrix | _Mix | None) -> None:
     lines, width = inputs.input.shape
     if lines:
         columns = block(width, 128)
         tile = tile_lines(2 * columns, inputs.input.dtype)
         _gated_mix[cdiv(lines, tile), cdiv(width, columns)](
-            GatedMix._make(map(matrix, inputs)), matrix(grad), out, lines, tile, columns
+            _Mix._make(map(matrix, inputs)), matrix(grad), out, lines, tile, columns
         )
 
 
@@ -215,5 +223,5 @@ def gated_mix_forward(inputs: GatedMix) -> tuple[Tensor, ...]:
 
 def gated_mix_backward(inputs: GatedMix, grads: tuple[Tensor, ...], needs: set[str]) -> Gradients:
     found = _like(inputs, GatedMix._fields)
-    _mix(inputs, grads[0], GatedMix._make(map(matrix, found.values())))
+    _mix(inputs, grads[0], _Mix._make(map(matrix, found.values())))
     return found

@@ -46,6 +46,11 @@ def matrix(tensor: Tensor | None) -> Matrix | None:
     return Matrix(tensor, constant(width), constant(stride), constant(step if width > 1 else 1))
 
 
+def matrices(inputs: Any, count: int | None = None) -> dict[str, Any]:
+    """The first `count` fields of a named tuple, by name."""
+    return {name: matrix(getattr(inputs, name)) for name in inputs._fields[:count]}
+
+
 def cdiv(size: int, block: int) -> int:
     return -(-size // block)
 
