@@ -30,8 +30,7 @@ def _reverse(graph: Graph, edge_index: Edges, edge_type: Tensor | None) -> Graph
     if not isinstance(edge_index, Tensor):
         edge_index, edge_type = graph.edge_index, graph.edge_type
     flipped = check_indices("edge_index", edge_index, None).flip(0)
-    types: Any = torch.sym_max(graph.view.num_types, 1)
-    return Graph(flipped, edge_type, graph.num_targets, num_relations=types)
+    return Graph(flipped, edge_type, graph.num_targets, num_relations=graph.view.num_types or 1)
 
 
 class HopIndex(HoldsGraph):

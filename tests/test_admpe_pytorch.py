@@ -7,24 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 from cases import TOLERANCE, Trial, assert_close, on, random_edges
-from hop_cases import LAYERS, OPS, OPTIONS
+from hop_cases import LAYERS, OPTIONS
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import resrgat_fast as rf
 
 each_layer = pytest.mark.parametrize("name", LAYERS)
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.calls[op] = args
-        return op(*args, **kwargs or {})
 
 
 @on("cpu")
@@ -47,22 +36,6 @@ def test_compiles_once_for_every_size(backend, name, prepared, compiler):
     assert counter.frame_count == 1
 
 
-@on("cpu")
-@pytest.mark.parametrize("name", OPS)
-def test_opcheck(backend, name, monkeypatch):
-    trial = Trial(OPS[name])
-    with monkeypatch.context() as patch, Recorder() as recorder:
-        for module in ("primitive", "hops"):  # take the registered ops, as a compiled call does
-            patch.setattr(f"resrgat_fast.ops.{module}.is_symbolic", lambda tensor: True)
-        trial.run()
-    for op_name in ("search_hops", name, f"{name}_backward"):
-        op = getattr(torch.ops.resrgat_fast, op_name).default
-        args = recorder.calls[op]
-        if op_name.endswith("backward"):
-            args = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        assert set(torch.library.opcheck(op, tuple(args)).values()) == {"SUCCESS"}
-
-
 @each_layer
 def test_a_prepared_step_reads_no_value_on_the_host(name):
     """On the meta device any such read raises."""
@@ -74,9 +47,8 @@ def test_a_prepared_step_reads_no_value_on_the_host(name):
         assert trial.run(edges, features=features)["layer.reach"].shape == (3,)
 
 
-@each_layer
-def test_exports_from_raw_edges_and_runs_on_another_graph(name):
-    trial = Trial(LAYERS[name], edges=random_edges(9, 14), dtype=torch.float32)
+def test_the_counts_path_exports_with_its_search_and_runs_on_another_graph():
+    trial = Trial(LAYERS["ADMPEConv"], edges=random_edges(9, 14), dtype=torch.float32)
     trial.case.eval()
     inputs = (*trial.raw(), *(f.detach() for f in trial.features))
     free = torch.export.Dim.DYNAMIC

@@ -64,7 +64,7 @@ def search_hops(
     nodes = view.num_targets
     if graph.is_meta:
         return _empty(graph, view, max_hops, pairs, nodes), nodes
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if needs_plain_pytorch() and (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         return reference.search_hops(graph, view, max_hops, pairs, max_entries), nodes  # type: ignore[return-value]
     if is_symbolic(graph) and not needs_plain_pytorch():
         return Hops(*_search_op(graph, list(view), max_hops, pairs, max_entries)), nodes
