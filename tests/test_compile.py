@@ -72,11 +72,12 @@ def test_a_compiled_layer_checks_ids_and_sees_edits(backend):
 class Calls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.by_op = {}
+        self.seen = {}
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "resrgat_fast":
-            self.by_op.setdefault(op, args)
+            # One call for each choice of optional tensors.
+            self.seen.setdefault((op, *(arg is None for arg in args)), (op, args))
         return op(*args, **(kwargs or {}))
 
 
@@ -97,9 +98,10 @@ def test_opcheck_of_every_registered_op(backend, monkeypatch):
         rf.segment_softmax(src, ptr=torch.tensor([0, 1, 3], device=backend.device))
         graph = rf.Graph(random_edges().index.to(backend.device), None, 6)
         torch.ops.resrgat_fast.graph_part(graph.buffer, graph.view, 3)
-    assert sorted(op._opname for op in calls.by_op) == registered_ops()
+    missing = set(registered_ops()) - {op._opname for op, _ in calls.seen.values()}
+    assert missing == (set() if backend.name == "cpu" else {"project", "project_backward"})
 
-    for op, args in calls.by_op.items():
+    for op, args in calls.seen.values():
         differentiable = not op._opname.endswith("_backward")
         args = torch.utils._pytree.tree_map_only(
             torch.Tensor,

@@ -1,6 +1,5 @@
 """Turns a reference function and its kernels into a differentiable, compilable op."""
 
-import functools
 import itertools
 import typing
 from collections.abc import Callable, Sequence
@@ -88,7 +87,7 @@ class Primitive(Generic[Inputs]):
         arguments = ", ".join(f"{kind} {key}" for key, kind in types.items()) + ", str backend"
         self.forward_op = self._register(
             f"{name}({arguments}) -> Tensor[]",
-            lambda *args: _unaliased(self._run_forward(self._inputs(args), args[-1])),
+            lambda *args: _unaliased(self._run_forward(self._inputs(args), args[-1]), args),
             lambda *args: list(fake(self._inputs(args))),
         )
         self.backward_op = self._register(
@@ -161,7 +160,8 @@ class Primitive(Generic[Inputs]):
         return [cast(found[name], inputs[i].dtype) for name, i in zip(names, needs, strict=True)]
 
     def _registered_backward(self, grads: list[Tensor], needs: list[int], *args: Any) -> Any:
-        return _unaliased(self._run_backward(self._inputs(args), args[-1], grads, needs))
+        found = self._run_backward(self._inputs(args), args[-1], grads, needs)
+        return _unaliased(found, [*grads, *args])
 
     def _save(self, ctx: Any, args: Sequence[Any]) -> None:
         ctx.save_for_backward(*args[: self.num_tensors])
@@ -206,7 +206,16 @@ class Primitive(Generic[Inputs]):
         )
 
 
-def _unaliased(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _unaliased(tensors: Sequence[Tensor], inputs: Sequence[Any]) -> list[Tensor]:
     """A registered op returns contiguous tensors that own their memory."""
-    own = functools.partial(torch.clone, memory_format=torch.contiguous_format)
-    return [t if t._base is None and t.is_contiguous() else own(t) for t in tensors]
+    # Views are not tracked beneath autograd, so `_base` cannot tell.
+    taken = {arg.untyped_storage().data_ptr() for arg in inputs if isinstance(arg, Tensor)}
+    owners = []
+    for tensor in tensors:
+        start = tensor.untyped_storage().data_ptr()
+        if start in taken or tensor.storage_offset() or not tensor.is_contiguous():
+            owners.append(tensor.clone(memory_format=torch.contiguous_format))
+        else:
+            owners.append(tensor)
+            taken.add(start)
+    return owners
