@@ -1,5 +1,7 @@
 """Checks a caller's `index` or `ptr`, and turns it into segments."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from .primitive import READS_VALUES, is_symbolic
 NO_LIMIT = 2**63 - 1
 
 
-def _num_segments(index: Tensor, limit: int | None) -> int:
+def _num_segments(index: Tensor, limit: int | None) -> Any:
     """Ids are renumbered where they outnumber the lines, so memory never follows an id's size."""
     return index.size(0) if limit is None else torch.sym_min(limit, index.size(0))
 

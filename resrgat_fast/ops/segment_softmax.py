@@ -84,8 +84,8 @@ def segment_softmax(
         if needs_plain_pytorch():
             out = _with_standard_ops(flat, ids, ptr, num_nodes)
         else:
-            segments = group(ids, num_nodes) if ptr is None else (check_ptr(ptr, lines), None)
-            (out,) = _softmax(Softmax(flat, *segments, lines))
+            ptr, members = group(ids, num_nodes) if ptr is None else (check_ptr(ptr, lines), None)
+            (out,) = _softmax(Softmax(flat, ptr, members, lines))
     out = out if moved.dim() == 2 else out.reshape(moved.shape)
     return out.movedim(0, dim) if dim else out
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..layout import PER_ROW
-from ..signatures import ADDITIVE, ATTENTION_STREAM, DOT, MESSAGE_STREAM, Attention
+from ..signatures import ADDITIVE, ATTENTION_STREAM, MESSAGE_STREAM, PROJECTED, Attention
 from .dropout import drop
 from .edges import edge_list, message_lines, sum_by
 from .segment_softmax import softmax_by
@@ -34,9 +34,9 @@ def segment_attention(inputs: Attention) -> tuple[Tensor, ...]:
         key = drop(key, inputs.seed, inputs.message_dropout, MESSAGE_STREAM)
         key = key + inputs.residual.index_select(0, source)
     value = key if inputs.value is None else inputs.value.index_select(0, line)
-    if inputs.score != DOT:
+    if inputs.score == PROJECTED:
         assert inputs.weight is not None
-        key = key if inputs.score == ADDITIVE else key @ inputs.weight.T
+        key = key @ inputs.weight.T
     if inputs.edge_key is not None:
         table = message_lines(inputs.graph, view, inputs.edge_key.size(0)).table
         table = table.index_select(0, line) if view.lines == PER_ROW else table
@@ -46,6 +46,7 @@ def segment_attention(inputs: Attention) -> tuple[Tensor, ...]:
 
     query = inputs.query.index_select(0, target)
     if inputs.score == ADDITIVE:
+        assert inputs.weight is not None
         score = (by_head(F.leaky_relu(query + key, inputs.scale)) * inputs.weight).sum(2)
     else:
         score = by_head(query * key).sum(2) * inputs.scale
