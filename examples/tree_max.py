@@ -72,7 +72,8 @@ def main(argv: list[str] | None = None) -> Results:
     add_model_options(parser, with_baselines=True)
     parser.add_argument("--trees", type=positive_int, default=800, help="half are for training")
     parser.add_argument("--embedding-dropout", type=float, default=0.1, help="on the first states")
-    parser.set_defaults(width=150, heads=2, layers=MAX_DEPTH, lr=3e-4, epochs=200)
+    # Narrower than the authors' 150, so that a CPU trains it in minutes.
+    parser.set_defaults(width=64, heads=2, layers=MAX_DEPTH, lr=1.5e-3, weight_decay=0.3)
     args = parse(parser, argv)
 
     rng = random.Random(args.seed)

@@ -9,13 +9,15 @@ from common.molecule_model import MoleculeModel
 from common.options import make_parser, parse, positive_int
 from common.training import Results, fit, make_loaders
 
+# The authors' recipe. The 4-layer rows use a shorter one, for a CPU.
 DEEP = {"layers": 16, "repeats": 2, "heads": 3, "input_dropout": 0.1, "lr": 5e-4}
+DEEP_TRAINING = {"schedule": "plateau", "epochs": 1000, "batch_size": 128, "weight_decay": 0.0}
 # By (deep, sgru). The widths give the paper's parameter counts.
 SETTINGS: dict[tuple[bool, bool], dict[str, Any]] = {
     (False, False): {"width": 64, "heads": 8},
     (False, True): {"width": 36, "heads": 6},
-    (True, False): {"width": 99, **DEEP},
-    (True, True): {"width": 57, **DEEP},
+    (True, False): {"width": 99, **DEEP, **DEEP_TRAINING},
+    (True, True): {"width": 57, **DEEP, **DEEP_TRAINING},
 }
 
 
@@ -25,7 +27,7 @@ def main(argv: list[str] | None = None) -> Results:
     add_data_options(parser)
     parser.add_argument("--deep", action="store_true", help="the paper's 16-layer settings")
     parser.add_argument("--repeats", type=positive_int, default=1, help="runs of each layer")
-    parser.set_defaults(layers=4, batch_size=128, epochs=200)
+    parser.set_defaults(layers=4, batch_size=64, epochs=100, lr=2e-3, weight_decay=0.01)
     row = parser.parse_args(argv)
     parser.set_defaults(**SETTINGS[row.deep, row.sgru])
     args = parse(parser, argv)
