@@ -170,7 +170,7 @@ class _FusedGAT(_Fused):
     def _view(self, graph: Graph) -> View:
         if not self.add_self_loops:
             return graph.view.reading(PER_SOURCE)
-        loops = torch.sym_min(graph.num_sources, graph.num_targets)
+        loops: Any = torch.sym_min(graph.num_sources, graph.num_targets)
         return graph.view.reading(PER_SOURCE, loops, 0, True)
 
     def _edge_features(self, edge_attr: Tensor, graph: Graph, view: View, like: Tensor) -> Tensor:

@@ -11,10 +11,9 @@ def fold(inputs: Fold) -> tuple[Tensor, ...]:
 
     `[W_x, W_a]` is `W_A diag(gamma)` less each row's mean, which does the norm's centring.
     """
-    weight, bias, vectors = inputs.weight_a, inputs.bias_a, inputs.vectors
+    weight, bias = inputs.weight_a, inputs.bias_a
+    vectors = with_self_vector(inputs.vectors, inputs.self_vector)
     width, edge_dim = weight.size(0), vectors.size(1)
-    if inputs.self_vector is not None:
-        vectors = torch.cat([vectors, inputs.self_vector.unsqueeze(0)])
     if inputs.norm_weight is not None and inputs.norm_bias is not None:
         bias = weight @ inputs.norm_bias + bias
         weight = weight * inputs.norm_weight
@@ -32,6 +31,10 @@ def fold(inputs: Fold) -> tuple[Tensor, ...]:
         edge_moments=moments(vectors),
         edge_key=edge_key,
     )
+
+
+def with_self_vector(vectors: Tensor, self_vector: Tensor | None) -> Tensor:
+    return vectors if self_vector is None else torch.cat([vectors, self_vector.unsqueeze(0)])
 
 
 def moments(lines: Tensor) -> Tensor:
