@@ -12,6 +12,7 @@ from types import ModuleType
 
 import torch
 
+from .checks import is_exporting
 from .cpu.extension import LOAD_ERROR
 
 NAMES = ("reference", "cpu", "triton")
@@ -61,11 +62,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 def needs_plain_pytorch() -> bool:
     """Whether export, tracing or a `torch.func` transform must see standard ops only."""
-    return (
-        torch.compiler.is_exporting()
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )
+    return is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def backend_for(device: torch.device | str) -> str:

@@ -51,6 +51,11 @@ def check_indices(name: str, tensor: object, shape: tuple[int | str, ...] | None
     return tensor
 
 
+def is_exporting() -> bool:
+    # In torch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`.
+    return torch.compiler._is_exporting_flag
+
+
 def autocasting(device: torch.device) -> bool:
     return device.type != "meta" and torch.is_autocast_enabled(device.type)
 

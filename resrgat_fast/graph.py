@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import check_count, check_device, check_indices, check_range
+from .checks import check_count, check_device, check_indices, check_range, is_exporting
 from .layout import MAX_ITEMS, MAX_TYPES, View
 from .ops.prepare import prepare
 from .reference.edges import stored_edges
@@ -42,7 +42,7 @@ class Graph:
         if len(pair) != 2:
             raise ValueError(f"num_nodes must be a count or (sources, targets), got {num_nodes}")
         sources, targets = check_count("num_nodes", pair[0]), check_count("num_nodes", pair[1])
-        if not torch.compiler.is_exporting() and edge_index.size(1) + sources + targets > MAX_ITEMS:
+        if not is_exporting() and edge_index.size(1) + sources + targets > MAX_ITEMS:
             raise ValueError(
                 f"num_nodes {num_nodes} and the {edge_index.size(1)} edges of edge_index exceed "
                 f"the limit of {MAX_ITEMS} sources, targets and edges together"

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .checks import is_exporting
+
 MAX_ITEMS = 2**31 - 2  # edges plus nodes: ids are int32
 MAX_TYPES = 2**24
 
@@ -108,7 +110,7 @@ def _(graph: Tensor, view: list[int], part: int) -> Tensor:
 
 
 def unpack(graph: Tensor, view: View) -> Arrays:
-    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+    if torch.compiler.is_compiling() and not is_exporting():
         # Traced slices would specialise on the padding. The compiler drops the unused copies.
         return Arrays(*[_copy_part(graph, list(view), part) for part in range(_NUM_PARTS)])
     return _split(graph, view)

@@ -220,7 +220,7 @@ class ResRGAT(MessagePassing):
         edge_attr: Tensor | None = None,
         return_attention_weights: bool = False,
     ) -> Result:
-        """As `ResRGATConv.forward`. The graph is prepared once; the weights are the last layer's."""
+        """As `ResRGATConv.forward`. It prepares the graph once, and gives the last weights."""
         graph = self.layers[0].prepare(x, edge_index, edge_type)
         if len(self.layers) > 1 and isinstance(x, (tuple, list)) and x[0] is not x[1]:
             raise ValueError("x is a pair, which only a single layer can take")

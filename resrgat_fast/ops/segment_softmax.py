@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 
 from ..backends import needs_plain_pytorch
-from ..checks import check_count, check_device, check_features, check_indices, check_range
+from ..checks import (
+    check_count,
+    check_device,
+    check_features,
+    check_indices,
+    check_range,
+    is_exporting,
+)
 from ..graph import Graph
 from ..layout import MAX_ITEMS, unpack
 from ..precision import cast
@@ -49,7 +56,7 @@ def segment_softmax(
     """Softmax along `dim`, within segments, as `torch_geometric.utils.softmax`. Deterministic.
 
     Args:
-        index: the segment of each entry, in any order; or a `Graph`, for the edges into each target.
+        index: the segment of each entry, in any order; or a `Graph`, for the edges into each node.
         ptr: the bounds of consecutive segments. It overrides `index`.
         num_nodes: a bound on `index`.
 
@@ -59,7 +66,7 @@ def segment_softmax(
     lines = src.size(dim)
     if num_nodes is not None:
         num_nodes = check_count("num_nodes", num_nodes)
-    if not torch.compiler.is_exporting() and lines > MAX_ITEMS:
+    if not is_exporting() and lines > MAX_ITEMS:
         raise ValueError(f"src has {lines} entries along dim {dim}; the limit is {MAX_ITEMS}")
     moved = src.movedim(dim, 0) if dim else src
     flat = moved.unsqueeze(1) if moved.dim() == 1 else moved.flatten(1)
