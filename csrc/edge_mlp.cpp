@@ -86,7 +86,7 @@ void forward(const Args& args) {
   zero(out[used], (op.g.first_self_line() - used) * width);
 
   run_ranges(tasks_for(size * width * 4), size, [&](int, int64_t begin, int64_t end) {
-    const Scratch<T> z(kBlock, width);
+    const Scratch<T> z(kBlock, width, kUnset);
     Line lines[kBlock];
     for (int count; begin < end; begin += count) {
       count = std::min<int64_t>(kBlock, (begin < used ? std::min(used, end) : end) - begin);
@@ -126,8 +126,8 @@ void backward(const Args& args) {
   SharedSum<T> d_bias_b(args.matrix<T>("grad_bias_b"), tasks);
 
   run_tasks(tasks, [&](int task) {
-    const Scratch<T> z(kBlock, width), d_message(kBlock, width), d_z(kBlock, width),
-        unused(1, width);
+    const Scratch<T> z(kBlock, width, kUnset), d_message(kBlock, width, kUnset),
+        d_z(kBlock, width, kUnset), unused(1, width);
     RunSum<T> x_sum(d_x, task), node_sum(d_node, task);
     auto &edge_sum = d_edge.part(task), &moment_sum = d_moments.part(task);
     auto &bias_a_sum = d_bias_a.part(task), &bias_b_sum = d_bias_b.part(task);

@@ -26,7 +26,7 @@ struct Fold {
         edge_dim(joined - width),
         lines(vectors.rows + (self_vector != nullptr)),
         in_key(key.cols > width),
-        folded(width, joined) {
+        folded(width, joined, kUnset) {
     for (int64_t row = 0; row < width; ++row) {
       const T* w = weight[row];
       T* to = folded[row];

@@ -91,12 +91,13 @@ class Search {
       int32_t group[kStep];
       UNROLL for (int j = 0; j < kStep; ++j) group[j] = candidates[i + j];
       std::atomic_signal_fence(std::memory_order_seq_cst);  // keeps the compiler to this order
-      UNROLL for (int j = 0; j < kStep; ++j)
-        is_new[i + j] = std::exchange(seen[group[j]], start + 1) != start + 1;
+      UNROLL for (int j = 0; j < kStep; ++j) is_new[i + j] =
+          std::exchange(seen[group[j]], start + 1) != start + 1;
     }
     for (int i = 0; i < size; i += kStep / 2) {
       int32_t group[kStep / 2], keep[kStep / 2];
-      UNROLL for (int j = 0; j < kStep / 2; ++j) group[j] = candidates[i + j], keep[j] = is_new[i + j];
+      UNROLL for (int j = 0; j < kStep / 2; ++j) group[j] = candidates[i + j],
+                                                 keep[j] = is_new[i + j];
       std::atomic_signal_fence(std::memory_order_seq_cst);
       UNROLL for (int j = 0; j < kStep / 2; ++j) node[found] = group[j], found += keep[j];
     }
@@ -191,7 +192,8 @@ class Tally {
     }
     const int last = list.distance[list.size - 1];
     for (int64_t type = 0; type < types; ++type)
-      for (int k = 0; k <= last; ++k) out[type * max_hops + k] = within[k + 1][type] - within[k][type];
+      for (int k = 0; k <= last; ++k)
+        out[type * max_hops + k] = within[k + 1][type] - within[k][type];
   }
 
   using Wide = VectorOf<int32_t, kGroup>::type;
@@ -263,8 +265,10 @@ void measure_hops(const Args& args) {
     return (total += pairs) <= max_pairs;
   });
   ptr[0] = 0;
-  if (total > max_pairs) ptr[g.num_targets] = -1;
-  else std::partial_sum(ptr, ptr + g.num_targets + 1, ptr);
+  if (total > max_pairs)
+    ptr[g.num_targets] = -1;
+  else
+    std::partial_sum(ptr, ptr + g.num_targets + 1, ptr);
 }
 
 // Fills the lists that `measure_hops` measured.
@@ -290,13 +294,15 @@ void list_hops(const Args& args) {
 void count_hops(const Args& args) {
   const Graph g(args);
   const int64_t max_hops = args.integer("max_hops");
-  const int32_t *ptr = args.pointer<const int32_t>("ptr"), *node = args.pointer<const int32_t>("node");
+  const int32_t *ptr = args.pointer<const int32_t>("ptr"),
+                *node = args.pointer<const int32_t>("node");
   const uint8_t* distance = args.pointer<const uint8_t>("distance");
   int32_t* counts = args.pointer<int32_t>("counts");
   const Tally tally(g, max_hops);
   for_blocks(g, args, [&](Search& search, int64_t begin, int64_t end) {
     for (int64_t v = begin; v < end; ++v) {
-      const List list = ptr ? List{node + ptr[v], distance + ptr[v], ptr[v + 1] - ptr[v]} : search.run(v);
+      const List list =
+          ptr ? List{node + ptr[v], distance + ptr[v], ptr[v + 1] - ptr[v]} : search.run(v);
       tally.count(list, counts + v * g.num_types * max_hops);
     }
     return true;

@@ -1,5 +1,5 @@
-// k-hop propagation, over the lists of a hop index or from its counts. resrgat_fast/reference/khop.py
-// has the formulas.
+// k-hop propagation, over the lists of a hop index or from its counts.
+// resrgat_fast/reference/khop.py has the formulas.
 #include "graph.h"
 #include "segments.h"
 
@@ -18,11 +18,14 @@ class Terms {
   }
   void finish() {
     const int64_t column = blocks<2>(blocks<4>(blocks<8>(0)));
-    each<T>(width_, [&](auto at) LAMBDA {
-      Vec<T> total{};
-      for (int i = 0; i < size_; ++i) total += weights_[i] * at(rows_[i]);
-      at.set(out_, fresh_ ? total : total + at(out_));
-    }, column);
+    each<T>(
+        width_,
+        [&](auto at) LAMBDA {
+          Vec<T> total{};
+          for (int i = 0; i < size_; ++i) total += weights_[i] * at(rows_[i]);
+          at.set(out_, fresh_ ? total : total + at(out_));
+        },
+        column);
     size_ = 0, fresh_ = false;
   }
 
@@ -33,12 +36,13 @@ class Terms {
       Vec<T> total[kVectors] = {};
       for (int i = 0; i < size_; ++i) {
         const T *row = rows_[i] + column, weight = weights_[i];
-        UNROLL for (int v = 0; v < kVectors; ++v) total[v] += weight * load<Vec<T>>(row + v * kLanes<T>);
+        UNROLL for (int v = 0; v < kVectors; ++v) total[v] +=
+            weight * load<Vec<T>>(row + v * kLanes<T>);
       }
       T* out = out_ + column;
       const bool fresh = fresh_;
       UNROLL for (int v = 0; v < kVectors; ++v, out += kLanes<T>)
-        store(out, fresh ? total[v] : total[v] + load<Vec<T>>(out));
+          store(out, fresh ? total[v] : total[v] + load<Vec<T>>(out));
     }
     return column;
   }
@@ -163,9 +167,9 @@ void types_forward(const Args& args) {
     Terms<T> terms(out.cols);
     for (; i < end; ++i) {
       terms.start(out[i]);
-      arrivals(counts + i * stride, types, weight, [&](int64_t type, const int32_t*, T share) LAMBDA {
-        terms.add(values[type], share);
-      });
+      arrivals(counts + i * stride, types, weight,
+               [&](int64_t type, const int32_t*, T share)
+                   LAMBDA { terms.add(values[type], share); });
       terms.finish();
     }
   });
@@ -183,15 +187,16 @@ void types_backward(const Args& args) {
   run_ranges(tasks, grad.rows, [&](int task, int64_t i, int64_t end) {
     auto &by_column = grad_values.part(task), &by_hop = grad_weight.part(task);
     for (; i < end; ++i) {
-      arrivals(counts + i * stride, types, weight, [&](int64_t type, const int32_t* count, T share) LAMBDA {
-        if (grad_values) add_to(by_column[type], grad[i], grad.cols, share);
-        if (!grad_weight) return;
-        T *total = by_hop[type], product = dot(values[type], grad[i], grad.cols);
-        if (product - product == 0)
-          for (int64_t k = 0; k < weight.cols; ++k) total[k] += count[k] * product;
-        else
-          for (int64_t k = 0; k < weight.cols; ++k) total[k] += count[k] ? product : 0;
-      });
+      arrivals(counts + i * stride, types, weight,
+               [&](int64_t type, const int32_t* count, T share) LAMBDA {
+                 if (grad_values) add_to(by_column[type], grad[i], grad.cols, share);
+                 if (!grad_weight) return;
+                 T *total = by_hop[type], product = dot(values[type], grad[i], grad.cols);
+                 if (product - product == 0)
+                   for (int64_t k = 0; k < weight.cols; ++k) total[k] += count[k] * product;
+                 else
+                   for (int64_t k = 0; k < weight.cols; ++k) total[k] += count[k] ? product : 0;
+               });
     }
   });
   grad_values.merge();

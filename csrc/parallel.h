@@ -53,16 +53,22 @@ void copy(T* to, const T* from, int64_t size) {
   if (size > 0) std::memcpy(to, from, size * sizeof(T));
 }
 
+// For scratch that is written before it is read: only each row's last cache line is zeroed.
+constexpr bool kUnset = false;
+
 // Zeroed rows that start on cache lines. Whole vectors may be read past a row's end, and the
 // stride is an odd number of lines, so that a column does not crowd a few cache sets.
 template <class T>
 class Scratch {
  public:
-  Scratch(int64_t rows, int64_t cols)
+  Scratch(int64_t rows, int64_t cols, bool zeroed = true)
       : stride((((cols * sizeof(T) + 63) / 64) | 1) * 64 / sizeof(T)) {
     const int64_t size = rows * stride + 64 / sizeof(T);
     data_.reset(static_cast<T*>(::operator new(size * sizeof(T), std::align_val_t(64))));
-    zero(data_.get(), size);
+    if (zeroed) zero(data_.get(), size);
+    constexpr int64_t line = 64 / sizeof(T);
+    for (int64_t row = 0; !zeroed && row < rows; ++row)
+      zero((*this)[row] + cols / line * line, line);
   }
   T* operator[](int64_t row) const { return data_.get() + row * stride; }
   int64_t stride;

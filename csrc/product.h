@@ -32,17 +32,22 @@ class Packed {
   // Element (k, j) of matrix m is from[m * matrix_step + k * depth_step + j * col_step].
   Packed(const T* from, int64_t count, int64_t matrix_step, int64_t depth, int64_t depth_step,
          int64_t cols, int64_t col_step)
-      : panels_((cols + kPanel<T> - 1) / kPanel<T>), data_(count * panels_, depth * kPanel<T>) {
+      : panels_((cols + kPanel<T> - 1) / kPanel<T>),
+        data_(count * panels_, depth * kPanel<T>, kUnset) {
     for (int64_t panel = 0; panel < count * panels_; ++panel) {
       const int64_t first = panel % panels_ * kPanel<T>;
       const int64_t width = std::min<int64_t>(kPanel<T>, cols - first);
       const T* in = from + panel / panels_ * matrix_step + first * col_step;
       T* to = data_[panel];
+      if (width < kPanel<T>) zero(to, depth * kPanel<T>);
       for (int64_t k = 0; k < depth; ++k, in += depth_step, to += kPanel<T>) {
-        if (col_step == 1 && width == kPanel<T>)
-          std::memcpy(to, in, sizeof(T) * kPanel<T>);
-        else
+        if (width < kPanel<T>) {
           for (int64_t j = 0; j < width; ++j) to[j] = in[j * col_step];
+        } else if (col_step == 1) {
+          std::memcpy(to, in, sizeof(T) * kPanel<T>);
+        } else {
+          UNROLL for (int j = 0; j < kPanel<T>; ++j) to[j] = in[j * col_step];
+        }
       }
     }
   }

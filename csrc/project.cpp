@@ -39,7 +39,7 @@ void backward(const Args& args) {
   SharedSum<T> d_bias(args.matrix<T>("grad_bias"), tasks);
 
   run_ranges(tasks, x.rows, [&](int task, int64_t begin, int64_t end) {
-    const Scratch<T> block(kBlock, depth), grad(kBlock, width);
+    const Scratch<T> block(kBlock, depth, kUnset), grad(kBlock, width, kUnset);
     const Scratch<T>& total = d_weight.part(task).recent;
     for (; begin < end; begin += kBlock) {
       const int64_t count = std::min<int64_t>(kBlock, end - begin);

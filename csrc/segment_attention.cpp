@@ -26,7 +26,7 @@ void attend(const Attention<T>& op, const Args& args) {
 
   run_tasks(split.tasks, [&](int task) {
     EdgeChunk<T> edges(op);
-    const Scratch<T> projected(S == kProjected ? kTargetBlock : 0, op.heads * op.key.cols);
+    const Scratch<T> projected(S == kProjected ? kTargetBlock : 0, op.heads * op.key.cols, kUnset);
     std::vector<Running<Q>> states(op.groups.size());
     Q weights[kChunk + 1];
 

@@ -106,7 +106,7 @@ class EdgeChunk {
         lines_(op.g.lines == kPerRow    ? op.g.row_of_slot
                : op.g.lines == kPerEdge ? op.g.edge_of_slot
                                         : op.g.source_of_slot),
-        messages_(op.residual ? kChunk + 1 : 0, op.key.cols) {}
+        messages_(op.residual ? kChunk + 1 : 0, op.key.cols, kUnset) {}
 
   int count = 0;
   const T *key[kChunk + 1], *value[kChunk + 1], *edge[kChunk + 1];

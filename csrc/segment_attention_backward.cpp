@@ -74,7 +74,7 @@ class Backward {
     run_tasks(split.tasks, [&](int task) {
       EdgeChunk<T> edges(op);
       const int64_t block = S == kProjected ? kTargetBlock : 0;
-      const Scratch<T> probes(block, wide), d_probes(block, wide),
+      const Scratch<T> probes(block, wide, kUnset), d_probes(block, wide, kUnset),
           d_queries(kTargetBlock, op.query.cols);
       const Scratch<T> unused(1, op.query.cols), d_vector(1, op.query.cols);
       auto& edge_sum = d_edge.part(task);

@@ -15,8 +15,10 @@ def launch(name: str, dtype: torch.dtype, inputs: Any = None, **fields: Any) -> 
 
     Inputs may have any strides; outputs are contiguous. Floating tensors all have `dtype`.
     """
-    if inputs is not None:
-        fields = dict(zip(inputs._fields, inputs, strict=True), **fields)
+    _run(name, dtype, fields if inputs is None else inputs._asdict() | fields)
+
+
+def _run(name: str, dtype: torch.dtype, fields: dict[str, Any]) -> None:
     kernel = getattr(native, name)
     while strided := kernel(fields, dtype is torch.float64, torch.get_num_threads()):
         for key in strided:
@@ -27,7 +29,9 @@ def launch_backward(
     name: str, inputs: Any, differentiable: Iterable[str], needs: set[str], **fields: Any
 ) -> Gradients:
     """The kernel fills `grad_<field>` for each field in `needs`, and gets None for the others."""
-    grads = {key: empty_like(getattr(inputs, key)) for key in needs}
-    outputs = {f"grad_{key}": grads.get(key) for key in differentiable}
-    launch(name, inputs[0].dtype, inputs, **(outputs | fields))
+    arguments = inputs._asdict()
+    grads = {key: empty_like(arguments[key]) for key in needs}
+    for key in differentiable:
+        arguments["grad_" + key] = grads.get(key)
+    _run(name, inputs[0].dtype, arguments | fields)
     return grads

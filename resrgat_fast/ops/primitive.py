@@ -105,7 +105,9 @@ class Primitive(Generic[Inputs]):
             "forward": staticmethod(self._eager_forward),
             "backward": staticmethod(lambda ctx, *grads: self._differentiate(ctx, grads)),
         }
-        self.function: Any = type(signature.__name__, (torch.autograd.Function,), methods)
+        function = type(signature.__name__, (torch.autograd.Function,), methods)
+        # `Function.apply` only adds support for `torch.func`, which gets the reference.
+        self.apply = super(torch.autograd.Function, function).apply  # type: ignore[misc,arg-type]
 
     def __call__(self, inputs: Inputs, backend: str | None = None) -> Outputs:
         first = inputs[0]
@@ -117,7 +119,7 @@ class Primitive(Generic[Inputs]):
             if is_symbolic(first):
                 outputs = tuple(self.forward_op(*args, backend))
             else:
-                outputs = self.function.apply(*args, backend)
+                outputs = self.apply(*args, backend)
         if self.rounds and outputs[0].dtype != first.dtype:
             return tuple(output.to(first.dtype) for output in outputs)
         return outputs
