@@ -14,7 +14,7 @@ cmake --build "$build"
 
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
-cp -rL "$root/resrgat_fast" "$root/tests" "$copy"
+cp -rL "$root/resrgat_fast" "$root/tests" "$root/bench" "$copy"
 rm -f "$copy"/resrgat_fast/cpu/*.so
 cp "$build/_$isa".*.so "$copy/resrgat_fast/cpu"
 
@@ -22,4 +22,4 @@ cd "$copy"
 # Python is not built with the sanitizer, so its runtime must load first, and libstdc++ beside it.
 LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 python -m pytest -q --capture=sys -k "cpu or cpp" \
-  tests/test_{values,inputs,refusals,softmax,dropout,graph,golden}.py "$@"
+  tests/test_{values,inputs,refusals,softmax,dropout,graph,golden,hop_index,hop_propagate}.py "$@"
