@@ -13,9 +13,10 @@ LOG_TAIL = 4000
 TIMED_OUT = (124, 137)
 
 
-def _tests(junit: Path) -> dict[str, Any]:
+def _tests(files: list[Path]) -> dict[str, Any]:
     passed, skipped, failed = 0, 0, {}
-    for case in ElementTree.parse(junit).iterfind(".//testcase[@name]"):
+    cases = (c for file in files for c in ElementTree.parse(file).iterfind(".//testcase[@name]"))
+    for case in cases:
         if faults := case.findall("failure") + case.findall("error"):
             failed[f"{case.get('classname')}::{case.get('name')}"] = faults[0].get("message")
         elif case.find("skipped") is not None:
@@ -32,7 +33,7 @@ def gather(steps: Path) -> dict[str, dict[str, Any]]:
         if step["status"]:
             step["timed_out"] = step["status"] in TIMED_OUT
             step["log"] = (steps / f"{name}.log").read_text(errors="replace")[-LOG_TAIL:]
-        if (junit := steps / f"{name}.xml").exists():
+        if junit := sorted((steps / name).glob("*.xml")):
             step |= _tests(junit)
         if (results := steps / name / "results.json").exists():
             step |= json.loads(results.read_text())

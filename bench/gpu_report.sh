@@ -49,9 +49,15 @@ export PATH="$(dirname "$python"):$PATH" PYTHONPATH="$work/site"
 
 if step build 30 "$python" -m pip install --no-index --no-build-isolation --no-deps \
     --target "$work/site" "$work/source"; then
-    step tests 55 env -C "$work/run" "$python" -m pytest tests -q \
-        --continue-on-collection-errors --junitxml="$work/steps/tests.xml" || true
-    bench layer 75 layer
+    # The GPU tests spend their time compiling, so each file gets a process. Status 5 means that
+    # a file has none of them.
+    mkdir "$work/steps/tests"
+    find "$work/run/tests" -name 'test_*.py' ! -name test_triton_compile.py ! -name test_examples.py \
+        -printf '%f\n' >"$work/files"
+    step tests 60 env -C "$work/run" OMP_NUM_THREADS=1 xargs -a "$work/files" -P "$(nproc)" -I{} \
+        sh -c '"$0" -m pytest -q "tests/$1" -k "triton or gpu" --junitxml="$2/$1.xml" || [ $? = 5 ]' \
+        "$python" {} "$work/steps/tests" || true
+    bench layer 78 layer
     bench ops 88 ops pyg
     # Compiling baselines takes most of the time, so the last suites go without.
     bench rest 96 wide softmax propagate star scaling --no-compile
