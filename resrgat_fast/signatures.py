@@ -48,7 +48,7 @@ class Fold(NamedTuple):
     def output_shapes(self) -> list[tuple[int, ...]]:
         """In the order of `Folded`."""
         width = self.weight_a.size(0)
-        lines = self.vectors.size(0) + (self.self_vector is not None)
+        lines = self.vectors.size(0) + int(self.self_vector is not None)
         key_lines = lines if self.weight_key.size(1) > width else 0
         weights = [(2 * width, width), (width, width), (width,)]
         return [*weights, (lines, width), (lines, 2), (key_lines, width)]

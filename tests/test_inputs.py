@@ -1,5 +1,6 @@
 """Awkward inputs that must give the right result, for each op and layer."""
 
+import collections
 import concurrent.futures
 import math
 
@@ -72,15 +73,19 @@ def test_large_features_under_float16_autocast(backend, name):
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16], ids=str)
 def test_features_with_a_large_mean(backend, name, autocast):
     """No more than 10 times the error of the equations as written, in the same precision."""
-    # Softmax saturates here, so errors come from its few near ties: they need many nodes to show.
-    trial = Trial(name, backend.device, random_edges(64, 256), torch.float32, width=16)
-    trial.features = [(f.detach() + 100).requires_grad_() for f in trial.features]
+    # Softmax and CELU saturate here, so a few elements make the error: it needs many samples.
     mode = torch.autocast(backend.device.type, autocast, enabled=autocast is not None)
-    exact, found = trial.oracle(), trial.run(call=mode(trial.case.forward))
-    plain = trial.run(call=mode(trial.case.expected))
-    for key, truth in exact.items():
-        ours, theirs = ((result[key] - truth).norm().item() for result in (found, plain))
-        rounding = torch.finfo(autocast or torch.float32).eps * max(truth.norm().item(), 1)
+    errors = collections.defaultdict(list)
+    for _ in range(1 if backend.interpreted else 4):
+        trial = Trial(name, backend.device, random_edges(64, 256), torch.float32, width=16)
+        trial.features = [(f.detach() + 100).requires_grad_() for f in trial.features]
+        found, plain = (trial.run(call=mode(f)) for f in (trial.case.forward, trial.case.expected))
+        for key, truth in trial.oracle().items():
+            parts = (found[key] - truth, plain[key] - truth, truth)
+            errors[key].append([part.norm().item() for part in parts])
+    for key, samples in errors.items():
+        ours, theirs, size = torch.tensor(samples).mean(0).tolist()
+        rounding = torch.finfo(autocast or torch.float32).eps * max(size, 1)
         assert math.isfinite(ours), key
         assert ours <= 10 * max(theirs, rounding) or math.isnan(theirs), key
 
