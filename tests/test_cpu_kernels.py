@@ -1,10 +1,10 @@
 """The C++ kernels against the reference, where work is cut among threads and through hubs."""
 
-import contextlib
 from unittest import mock
 
 import pytest
 import torch
+from hop_cases import threads
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -17,16 +17,6 @@ def build(request):
     """Every instruction set that this processor has, not only its best."""
     with mock.patch.object(launch, "native", extension.load(request.param)):
         yield
-
-
-@contextlib.contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def hub_edges(sources, targets, edges, types):
