@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILT_FROM := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench sanitize
 
 run: .venv/installed-bench
 	$(BIN)/python examples/quickstart.py
@@ -18,6 +18,10 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-bench
 	$(BIN)/python -m bench $(ARGS)
+
+sanitize: .venv/installed-dev
+	$(BIN)/python -m pip install cmake ninja pybind11
+	PATH="$(abspath $(BIN)):$$PATH" bash tests/sanitize.sh $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
