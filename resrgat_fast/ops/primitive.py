@@ -178,19 +178,15 @@ class Primitive(Generic[Inputs]):
         needs = list(itertools.compress(range(self.num_tensors), ctx.needs_input_grad))
         if torch.is_grad_enabled():
             found = self._reference_backward(self._inputs(args), grads, needs)
-        elif is_symbolic(args[0]) or torch._C._functorch.is_legacy_batchedtensor(grads[0]):
-            found = self._symbolic_backward(args, grads, needs)
+        elif is_symbolic(args[0]):
+            found = self.backward_op(list(grads), needs, *args)
+        elif torch._C._functorch.is_legacy_batchedtensor(grads[0]):  # a vectorised Jacobian
+            with torch.enable_grad():
+                inputs = self._inputs(args)
+                found = self._reference_backward(inputs, grads, needs, create_graph=False)
         else:
             found = self._run_backward(self._inputs(args), args[-1], grads, needs)
         return tuple(map(dict(zip(needs, found, strict=True)).get, range(len(args))))
-
-    def _symbolic_backward(
-        self, args: Sequence[Any], grads: Sequence[Tensor], needs: list[int]
-    ) -> Sequence[Tensor]:
-        if is_symbolic(args[0]):
-            return self.backward_op(list(grads), needs, *args)
-        with torch.enable_grad():  # a batch of gradients, as in a vectorised Jacobian
-            return self._reference_backward(self._inputs(args), grads, needs, create_graph=False)
 
     def _reference_backward(
         self, inputs: Inputs, grads: Sequence[Tensor], needs: list[int], create_graph: bool = True
