@@ -153,7 +153,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op.overloadpacket.__name__
-        if not op.is_view and name not in _ALLOCATIONS:
+        if not op.is_view and name not in _ALLOCATIONS and name != "promote_types":
             self.trace.launches.append(name)
         if _READS_DATA.intersection(op.tags):
             self.trace.synchronisations.append(name)

@@ -124,7 +124,8 @@ class Walk:
         elif inputs.score == ADDITIVE:
             assert inputs.weight is not None
             score_weight = inputs.weight.flatten()
-        self.query, self.heads, self.value_width = query, heads, value.size(1)
+        self.query, self.value = query, value
+        self.heads, self.value_width = heads, value.size(1)
         self.operands = Operands(
             query=matrix(query),
             wide_query=matrix(wide_query),

@@ -43,6 +43,7 @@ class _Operands(NamedTuple):
     type_of_line: Any  # None where a line is an edge
     share: tl.constexpr  # of x in [x; a]
     residual: tl.constexpr
+    factors: tl.constexpr  # the dtype in which products are taken
     precision: tl.constexpr
     lines: tl.constexpr  # a product's tile is [lines, inner] @ [inner, columns]
     inner: tl.constexpr
@@ -113,13 +114,12 @@ def _edge_mlp(
 ) -> None:
     line = _find_lines(op, lines, stored, self_offset, last_table)
     column = tl.program_id(1) * op.columns + tl.arange(0, op.columns)
-    dtype: tl.constexpr = op.x.data.dtype.element_ty
     total = zeros((op.lines, op.columns), op.x)
     for first in range(0, op.x.width, op.inner):
         inner = first + tl.arange(0, op.inner)
         _, active, _ = _hidden(op, line, inner[None, :])
         weight = load(op.weight_b, column[None, :], inner[:, None], column[None, :] < op.x.width)
-        total = add_product(total, active.to(dtype), weight.to(dtype), op.precision)
+        total = add_product(total, active.to(op.factors), weight.to(op.factors), op.precision)
     total += load(op.bias_b, 0, column[None, :], True)
     if op.residual:
         total += load(op.x, line.source, column[None, :], line.live)
@@ -140,7 +140,6 @@ def _edge_mlp_by_line(
 ) -> None:
     """`d_biases` gets two lines from each program: its shares for `bias_a` and `bias_b`."""
     line = _find_lines(op, lines, stored, self_offset, last_table)
-    dtype: tl.constexpr = op.x.data.dtype.element_ty
     share_at = 2 * tl.program_id(0)
     along = zeros((op.lines, 1), op.x)  # rstd times its gradient
     for start in range(0, op.x.width, op.columns):
@@ -150,7 +149,7 @@ def _edge_mlp_by_line(
             inner = first + tl.arange(0, op.inner)
             upstream = load(grad, line.id, inner[None, :], line.live)
             weight = load(op.weight_b, inner[:, None], column, inner[:, None] < op.x.width)
-            total = add_product(total, upstream.to(dtype), weight.to(dtype), op.precision)
+            total = add_product(total, upstream.to(op.factors), weight.to(op.factors), op.precision)
         hidden, active, slope = _hidden(op, line, column)
         total *= slope
         along += tl.sum(total * hidden, 1, keep_dims=True)
@@ -177,10 +176,15 @@ def _edge_mlp_by_line(
         store(out.x, line.id, column, line.live, d_x)
 
 
+def _product_dtype(inputs: EdgeMlp) -> torch.dtype:
+    """That of the first linear map. Under autocast it is narrower than that of `x`."""
+    return (inputs.edge_hidden if inputs.node_hidden is None else inputs.node_hidden).dtype
+
+
 def _operands(inputs: EdgeMlp, arrays: Arrays, most_columns: int) -> _Operands:
     x, per_row = inputs.x, inputs.view.lines == PER_ROW
-    width = x.size(1)
-    if x.dtype == torch.float64:
+    width, dtype = x.size(1), _product_dtype(inputs)
+    if dtype == torch.float64:
         most_columns //= 2
     return _Operands(
         **matrices(inputs, 7),
@@ -188,9 +192,10 @@ def _operands(inputs: EdgeMlp, arrays: Arrays, most_columns: int) -> _Operands:
         type_of_line=arrays.type_of_row if per_row else None,
         share=constant(width / (width + inputs.edge_dim)),
         residual=constant(inputs.residual),
-        precision=constant(dot_precision(x.dtype)),
+        factors=constant(getattr(tl, str(dtype).removeprefix("torch."))),
+        precision=constant(dot_precision(dtype)),
         lines=constant(32),
-        inner=constant(block(width, 32 if x.element_size() == 2 else 16, 16)),
+        inner=constant(block(width, 32 if dtype.itemsize == 2 else 16, 16)),
         columns=constant(block(width, most_columns, 16)),
     )
 
@@ -218,7 +223,9 @@ def edge_mlp_backward(inputs: EdgeMlp, grads: tuple[Tensor, ...], needs: set[str
     # Side by side, so that one sum by source and one by type serve all three.
     normed = inputs.edge_moments is not None
     packed = x.new_empty(lines, 2 * width + 4 * normed, dtype=wide)
-    activations = x.new_empty(lines, width) if "weight_b" in needs else None
+    activations = None
+    if "weight_b" in needs:
+        activations = x.new_empty(lines, width, dtype=_product_dtype(inputs))
     d_biases = x.new_empty(programs, 2, width, dtype=wide)
     if lines:
         parts = packed.split_with_sizes([width, width, 4 * normed], 1)
@@ -234,7 +241,7 @@ def edge_mlp_backward(inputs: EdgeMlp, grads: tuple[Tensor, ...], needs: set[str
 
     found = {}
     if activations is not None:
-        found["weight_b"] = grad.T @ activations
+        found["weight_b"] = grad.to(activations.dtype).T @ activations
         del activations
     if needs & {"bias_a", "bias_b"}:
         found["bias_a"], found["bias_b"] = d_biases.sum(0)

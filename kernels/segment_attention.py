@@ -22,7 +22,7 @@ from .tiles import block, cdiv, matrix, options, tile_lines
 def segment_attention_forward(inputs: Attention) -> tuple[Tensor, ...]:
     view = inputs.view
     walk = Walk(inputs, unpack(inputs.graph, view))
-    out = inputs.query.new_empty(view.num_targets, walk.value_width)
+    out = walk.value.new_empty(view.num_targets, walk.value_width)
     if not inputs.return_weights:
         walk.run(Walked(None, None, out, None, None, None, None))
         return (out,)

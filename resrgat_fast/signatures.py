@@ -6,8 +6,9 @@ A kernel backend provides, for each primitive,
     <name>_backward(inputs, grads, needs) -> {field: gradient} for at least the fields in `needs`
 
 Backward gets the inputs alone and recomputes the rest. Tensors may have any strides. The first
-field sets the device and the result's dtype. The C++ kernels see one dtype, float32 or float64;
-the Triton kernels also see halves, beside float32 weights and tables.
+field sets the device and the result's dtype, except that attention returns its values' dtype. The
+C++ kernels see one dtype, float32 or float64. The Triton kernels also see halves, beside float32
+weights and tables, and under autocast beside float32 states and messages.
 """
 
 from typing import NamedTuple

@@ -90,6 +90,21 @@ def test_features_with_a_large_mean(backend, name, autocast):
         assert ours <= 10 * max(theirs, rounding) or math.isnan(theirs), key
 
 
+@each(["edge_mlp", "ResRGATConv", "ResRGAT", "ResRGAT-repeats"])
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_does_not_round_the_residual(backend, name, half):
+    """With self edges alone, attention is exact: only the update may lose digits."""
+    mode = torch.autocast(backend.device.type, half)
+    trial = Trial(name, backend.device, random_edges(6, 0 if "GAT" in name else 6), torch.float32)
+    trial.features = [(f.detach() + 100).requires_grad_() for f in trial.features]
+    truth = trial.oracle()["out"]
+    ours, plain = (
+        (trial.run(call=mode(f))["out"] - truth).norm()
+        for f in (trial.case.forward, trial.case.expected)
+    )
+    assert ours <= 10 * plain
+
+
 @on("reference", "cpu")  # Triton reads the same prepared graph as the reference
 @each(ON_EDGES)
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int16, torch.int8], ids=str)

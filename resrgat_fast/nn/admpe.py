@@ -15,7 +15,7 @@ from ..graph import Edges, Graph, HoldsGraph, as_graph
 from ..hop_index import HopIndex, check_limits
 from ..ops.khop import khop_propagate, khop_propagate_types
 from ..ops.route import route
-from ..precision import cast, without_autocast, working_dtype
+from ..precision import cast, state_dtype, without_autocast, working_dtype
 from ..signatures import EDGES, SOURCES, TARGETS, TYPES, accumulator
 from .observed import is_observed
 from .pyg_layers import GATConv, GATv2Conv, TransformerConv
@@ -162,8 +162,8 @@ class ADMPEConv(MessagePassing):
         with without_autocast(target.device):
             near, far = self._sums(source, edge_attr, graph, index, dtype, observed)
             if self.conv is None:
-                state = cast(target, dtype)
-                joined = torch.cat([state, self._combine(near, far)], 1)
+                state = cast(target, state_dtype(target.dtype, dtype))
+                joined = torch.cat([cast(state, dtype), self._combine(near, far)], 1)
                 update = _linear(self.lin_out, F.celu(_linear(self.lin_hidden, joined)))
                 return cast(state + update, target.dtype)
         local = self._call_conv(x, graph, edge_attr)

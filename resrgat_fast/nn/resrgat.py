@@ -10,7 +10,7 @@ from torch_geometric.nn import MessagePassing
 
 from ..checks import check_features, check_positive, check_probability
 from ..graph import Edges, Graph, as_graph
-from ..precision import cast, without_autocast, working_dtype
+from ..precision import cast, state_dtype, without_autocast, working_dtype
 from .observed import is_observed
 from .original import load_original
 from .schedule import Schedule
@@ -138,16 +138,18 @@ class ResRGATConv(MessagePassing):
         with without_autocast(target.device):
             schedule = Schedule(self, graph, edge_attr, bipartite, dtype)
             gates = None if self.sgru is None else self.sgru.gate_weights(dtype)
-            target = cast(target, dtype)
-            source = cast(source, dtype) if bipartite else target
+            wide = state_dtype(result_dtype, dtype)
+            target = cast(target, wide)
+            source = cast(source, wide) if bipartite else target
             for step in range(repeats):
                 weigh = observed or (bool(return_attention_weights) and step == repeats - 1)
                 out, alpha, values = schedule(source, target, weigh, observed)
                 if observed:
                     out = self._propagate_values(graph, alpha, values)
+                out = cast(out, wide)
                 if self.skip_norm is not None:
                     norm = self.skip_norm
-                    gain, shift = cast(norm.weight, dtype), cast(norm.bias, dtype)
+                    gain, shift = cast(norm.weight, wide), cast(norm.bias, wide)
                     out = F.layer_norm(out + target, (self.channels,), gain, shift, norm.eps)
                 if self.sgru is not None:
                     out = self.sgru(out, target, gates)

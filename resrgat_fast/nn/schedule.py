@@ -102,7 +102,7 @@ class Schedule:
         return Folded(conv.lin_query.weight, key_weight, conv.lin_a.bias, unset, unset, edge_key)
 
     def _linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        return F.linear(x, cast(weight, self.dtype))
+        return F.linear(cast(x, self.dtype), cast(weight, self.dtype))
 
     def _on_edges(self, lines: Tensor, origin: int) -> Tensor:
         """Node states or rows, repeated for each edge and self edge."""
@@ -122,11 +122,12 @@ class Schedule:
             joined = torch.cat([self._on_edges(x, SOURCES), self.vectors], 1)
             joined = drop(joined, seed, self.input_dropout, INPUT_STREAM)
             if conv.norm is not None:
-                gain, shift = cast(conv.norm.weight, self.dtype), cast(conv.norm.bias, self.dtype)
+                gain, shift = cast(conv.norm.weight, x.dtype), cast(conv.norm.bias, x.dtype)
                 joined = F.layer_norm(joined, joined.shape[1:], gain, shift, NORM_EPS)
             return None, self._linear(joined, conv.lin_a.weight), self._linear(x_target, weight)
         if not self.bipartite:
-            node_hidden, query = project(Project(x, cast(weight, self.dtype), None), self.backend)
+            inputs = Project(cast(x, self.dtype), cast(weight, self.dtype), None)
+            node_hidden, query = project(inputs, self.backend)
         else:
             hidden_weight, query_weight = weight.chunk(2)
             node_hidden = self._linear(x, hidden_weight)

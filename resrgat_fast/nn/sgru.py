@@ -11,7 +11,7 @@ from ..checks import check_features, check_positive, check_probability
 from ..ops.dropout import draw_seed
 from ..ops.project import project
 from ..ops.sgru import gated_mix, gated_norm
-from ..precision import cast, without_autocast, working_dtype
+from ..precision import cast, state_dtype, without_autocast, working_dtype
 from ..signatures import GATE_STREAM, UPDATE_STREAM, GatedMix, GatedNorm, Project
 
 
@@ -66,11 +66,9 @@ class SGRU(nn.Module):
             check_features("input", input, None, self.lin_gates.weight)
             check_features("state", state, None, input)
         dtype = working_dtype(input) if weights is None else weights.weight.dtype
-        # Under autocast only the products are halves: rounding the states would cost the norms
-        # their precision where features have a large mean.
         result_dtype = torch.promote_types(input.dtype, state.dtype)
-        state_dtype = torch.promote_types(result_dtype, dtype)
-        i, h = cast(input, state_dtype), cast(state, state_dtype)
+        wide = state_dtype(result_dtype, dtype)
+        i, h = cast(input, wide), cast(state, wide)
         if input.dim() != 2:
             i, h = i.reshape(-1, self.channels), h.reshape(-1, self.channels)
         dropout = self.dropout if self.training else 0.0

@@ -7,7 +7,7 @@ from ..backends import backend_for
 from ..checks import check_features
 from ..graph import Edges, Graph, HoldsGraph, as_graph
 from ..layout import PER_EDGE, PER_ROW, num_lines
-from ..precision import cast, without_autocast, working_dtype
+from ..precision import cast, state_dtype, without_autocast, working_dtype
 from ..reference.edge_mlp import edge_mlp as reference
 from ..signatures import EDGES, ROWS, EdgeMlp, Fold
 from .fold import fold
@@ -69,15 +69,15 @@ def edge_mlp(
     if not typed:
         check_features("edge_vectors", edge_vectors, (graph.num_edges, edge_dim))
 
-    work = cast(x, working_dtype(x))
+    dtype = working_dtype(x)
     with without_autocast(x.device):
         unused = weight_a.new_zeros(width, width)  # the query and key weights of a layer
         inputs = Fold(weight_a, bias_a, norm_weight, norm_bias, unused, unused, edge_vectors, None)
         folded = fold(inputs, not typed, backend_for(x.device))
         (out,) = messages(
             EdgeMlp(
-                x=work,
-                node_hidden=F.linear(work, cast(folded.node_weight[:width], work.dtype)),
+                x=cast(x, state_dtype(x.dtype, dtype)),
+                node_hidden=F.linear(cast(x, dtype), cast(folded.node_weight[:width], dtype)),
                 edge_hidden=folded.edge_hidden,
                 edge_moments=None if norm_weight is None else folded.edge_moments,
                 bias_a=folded.bias,

@@ -61,7 +61,8 @@ class Primitive(Generic[Inputs]):
         fake: empty outputs of the right shapes and dtypes.
         forward, backward: steps shared by the kernel backends, given a backend's launchers. By
             default the launchers `<name>_forward` and `<name>_backward` do it all.
-        rounds: whether float32 results are rounded to the dtype of the first input.
+        rounds: whether the backends that compute halves in float32 round their results to the
+            dtype of the first input.
     """
 
     def __init__(
@@ -120,7 +121,7 @@ class Primitive(Generic[Inputs]):
                 outputs = tuple(self.forward_op(*args, backend))
             else:
                 outputs = self.apply(*args, backend)
-        if self.rounds and outputs[0].dtype != first.dtype:
+        if self.rounds and backend != "triton" and outputs[0].dtype != first.dtype:
             return tuple(output.to(first.dtype) for output in outputs)
         return outputs
 

@@ -16,7 +16,7 @@ from .primitive import Outputs, Primitive
 
 def _fake(inputs: Attention) -> Outputs:
     view, value = inputs.view, inputs.key if inputs.value is None else inputs.value
-    out = inputs.query.new_empty(view.num_targets, value.size(1))
+    out = value.new_empty(view.num_targets, value.size(1))
     if not inputs.return_weights:
         return (out,)
     return out, out.new_empty(view.num_edges + view.num_self, inputs.heads)
