@@ -8,7 +8,7 @@ from common.datasets import Molecules, add_data_options, load_molhiv, load_zinc
 from common.gps import GPSEncoder, add_admpe, add_walks
 from common.graph_mixer import GraphMixer, add_patches
 from common.molecule_model import MoleculeModel
-from common.options import make_parser, parse, positive_int
+from common.options import make_parser, parse, positive_float, positive_int
 from common.training import Results, Splits, fit, make_loaders, run_folder, write_results
 from matplotlib.figure import Figure
 from torch import Tensor, nn
@@ -73,6 +73,7 @@ def main(argv: list[str] | None = None) -> Results:
     add("--model", choices=["gps", "mixer", "resrgat"], default="gps", help="the host network")
     add("--admpe", action=BooleanOptionalAction, default=True, help="add ADMPE to each layer")
     add("--max-hops", type=positive_int, default=10, help="upper limit of the reach")
+    add("--reach-boost", type=positive_float, default=20.0, help="the reach's rate, over --lr")
     add("--width", type=positive_int, default=32, help="size of a node's state")
     add("--layers", type=positive_int, default=4, help="the mixer has as many blocks again")
     add("--heads", type=positive_int, default=4, help="attention heads; must divide the width")

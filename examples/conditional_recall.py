@@ -50,7 +50,8 @@ def make_recall_parser(doc: str | None) -> ArgumentParser:
     add("--length", type=positive_int, default=15, help="of a string; --layers defaults to 1 more")
     add("--per-class", type=positive_int, default=20, help="strings for each answer")
     add("--embedding-dropout", type=float, default=0.1, help="on the first node states")
-    parser.set_defaults(width=100, heads=2, lr=5e-4, schedule="constant")
+    # The authors use --lr 5e-4 --weight-decay 0 --schedule constant, which generalises less well.
+    parser.set_defaults(width=100, heads=2, lr=1e-3, weight_decay=1.0)
     return parser
 
 

@@ -20,6 +20,7 @@ import torch
 from sklearn.metrics import mean_absolute_error, roc_auc_score
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import GatedGraphConv
+from torch_geometric.utils import add_self_loops
 
 import resrgat_fast as rf
 
@@ -35,6 +36,8 @@ import smiles  # noqa: E402
 import tree_max  # noqa: E402
 import zinc  # noqa: E402
 from common import baselines, datasets, encoders, graph_mixer, syntax_trees, training  # noqa: E402
+from common.objectives import Regression  # noqa: E402
+from common.optimizer import Optimizer  # noqa: E402
 
 SMALL = "--width 8 --heads 2 --layers 2"
 RECALL = f"{SMALL} --length 3 --per-class 1"
@@ -132,7 +135,7 @@ def test_training_learns_and_keeps_the_best_validation_epoch():
     torch.testing.assert_close(torch.load(folder / "model.pt"), best["weights"], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("schedule", ["cosine", "plateau"])
+@pytest.mark.parametrize("schedule", ["cosine", "plateau", "cosine --muon"])
 def test_a_resumed_run_repeats_an_unbroken_one(schedule, monkeypatch):
     options = f"{RECALL} --epochs 3 --dropout 0.2 --schedule {schedule}"
     unbroken = run(conditional_recall, options)
@@ -149,8 +152,41 @@ def test_a_resumed_run_repeats_an_unbroken_one(schedule, monkeypatch):
     resumed = run(conditional_recall, f"{options} --resume")
     assert resumed["history"][:1] == first_epoch  # with its time, so it did not run again
     assert [e["loss"] for e in resumed["history"]] == [e["loss"] for e in unbroken["history"]]
-    with pytest.raises(SystemExit, match=r"--lr was 0\.0005"):
+    with pytest.raises(SystemExit, match=r"--lr was 0\.001"):
         run(conditional_recall, f"{options} --resume --lr 0.1")
+
+
+def test_a_checkpoint_that_lists_fewer_options_resumes():
+    run(conditional_recall, RECALL)
+    path = next(Path("runs").glob("*/checkpoint.pt"))
+    state = torch.load(path)
+    del state["settings"]["muon"]
+    torch.save(state, path)
+    with pytest.raises(SystemExit, match="--muon was False"):
+        run(conditional_recall, f"{RECALL} --resume --muon")
+    assert (
+        run(conditional_recall, f"{RECALL} --resume --epochs 2")["history"][:1] == state["history"]
+    )
+
+
+def test_each_weight_has_one_optimiser_and_all_follow_the_schedule():
+    model = torch.nn.Sequential(rf.ADMPEConv(4, 2), torch.nn.Linear(4, 1))
+    settings = {"lr": 0.1, "weight_decay": 0.5, "clip": 1.0, "schedule": "cosine"}
+    optimizer = Optimizer(model, Namespace(muon=True, reach_boost=3.0, **settings))
+    optimizer.step(sum(parameter.sum() for parameter in model.parameters()), progress=0.5)
+    adamw, muon, reach = (o.param_groups[0] for o in (optimizer.adamw, *optimizer.others.values()))
+    assert [group["lr"] for group in (adamw, muon, reach)] == pytest.approx([0.05, 0.05, 0.15])
+    assert (reach["params"], reach["weight_decay"]) == ([model[0].reach], 0)
+    assert len(muon["params"]) == 4
+    trained = [id(p) for group in (adamw, muon, reach) for p in group["params"]]
+    assert sorted(trained) == sorted(map(id, model.parameters()))
+
+
+def test_the_huber_term_changes_the_loss_and_not_the_score():
+    output, batch = torch.zeros(2), Data(y=torch.tensor([1.0, -5.0]))
+    assert Regression().loss(output, batch) == 3
+    assert Regression(2.0).loss(output, batch) == 3 + (0.5 + 10.5)
+    assert Regression(2.0).scores([(output, batch)]) == {"mae": 3}
 
 
 @pytest.mark.parametrize(
@@ -241,6 +277,14 @@ def test_ggnn_with_one_relation_is_pygs():
     theirs.weight, theirs.rnn = ours.conv.weight, ours.gru
     x, edge_index = torch.randn(5, 4), torch.randint(5, (2, 12))
     torch.testing.assert_close(ours(x, edge_index, edge_index[0] * 0), theirs(x, edge_index))
+
+
+def test_rgat_is_pygs():
+    layer = baselines.RGAT(6, heads=2, num_relations=3)
+    torch.nn.init.normal_(layer.conv.bias)
+    x, edge_index, edge_type = torch.randn(5, 6), torch.randint(5, (2, 12)), torch.randint(3, (12,))
+    theirs = layer.conv(x, *add_self_loops(edge_index, edge_type, 3, 5)).relu()
+    torch.testing.assert_close(layer(x, edge_index, edge_type), theirs)
 
 
 # Molecules and Cora

@@ -37,14 +37,22 @@ class GGNN(nn.Module):
 
 
 class RGAT(nn.Module):
+    """PyG's RGATConv, with products on the nodes: its own `forward` copies a matrix per edge."""
+
     def __init__(self, width: int, heads: int, num_relations: int) -> None:
         super().__init__()
         self.self_type = num_relations
         self.conv = RGATConv(width, width // heads, num_relations + 1, heads=heads)
 
     def forward(self, x: Tensor, edge_index: Tensor, edge_type: Tensor) -> Tensor:
-        edges = add_self_loops(edge_index, edge_type, self.self_type, len(x))
-        return F.relu(self.conv(x, *edges))
+        conv = self.conv
+        edges, edge_type = add_self_loops(edge_index, edge_type, self.self_type, len(x))
+        by_relation = (x @ conv.weight).flatten(0, 1)
+        source, target = (by_relation.index_select(0, end) for end in edges + edge_type * len(x))
+        score = F.leaky_relu(target @ conv.q + source @ conv.k, conv.negative_slope)
+        alpha = rf.segment_softmax(score, edges[1], num_nodes=len(x))
+        message = alpha.unsqueeze(2) * source.unflatten(1, (conv.heads, -1))
+        return F.relu(scatter(message.flatten(1), edges[1], dim_size=len(x)) + conv.bias)
 
 
 class GatedGCN(nn.Module):

@@ -10,6 +10,7 @@ from torch_geometric.data import Batch
 
 Outputs = Iterable[tuple[Tensor, Batch]]
 UNLABELLED = -100  # what cross_entropy ignores
+HUBER_DELTA = 3.0  # about what one seven-membered ring takes off a ZINC target
 
 
 class Objective(Protocol):
@@ -55,8 +56,13 @@ class BinaryClassification:
 class Regression:
     higher_is_better = False
 
+    def __init__(self, huber_weight: float = 0.0) -> None:
+        """The Huber term makes rare, large errors pull harder than they do under MAE alone."""
+        self.huber_weight = huber_weight
+
     def loss(self, output: Tensor, batch: Batch) -> Tensor:
-        return F.l1_loss(output, batch.y)
+        huber = F.huber_loss(output, batch.y, delta=HUBER_DELTA)
+        return F.l1_loss(output, batch.y) + self.huber_weight * huber
 
     def scores(self, outputs: Outputs) -> dict[str, float]:
         return {"mae": F.l1_loss(*_join(outputs)).item()}

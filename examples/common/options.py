@@ -12,6 +12,12 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def positive_float(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
+    return float(text)
+
+
 def make_parser(doc: str | None) -> argparse.ArgumentParser:
     """A parser with the training options. An example sets its own values with `set_defaults`."""
     parser = argparse.ArgumentParser(
@@ -22,14 +28,20 @@ def make_parser(doc: str | None) -> argparse.ArgumentParser:
     add("--device", default="cpu", help="cpu, cuda, cuda:1, ...")
     add("--epochs", type=positive_int, default=100, help="passes over the training data")
     add("--batch-size", type=positive_int, default=20, help="graphs per step")
-    add("--lr", type=float, default=1e-3, help="AdamW's highest learning rate")
+    add("--lr", type=positive_float, default=1e-3, help="the highest learning rate")
     add(
         "--schedule",
         choices=["constant", "cosine", "plateau"],
         default="cosine",
         help="cosine warms up, then falls to 0; plateau halves after 20 flat epochs, to 1e-5",
     )
-    add("--weight-decay", type=float, default=0.0, help="AdamW's decoupled weight decay")
+    add("--weight-decay", type=float, default=0.0, help="decoupled, as in AdamW")
+    add(
+        "--muon",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="train the linear layers' matrices with Muon, and the rest with AdamW",
+    )
     add("--clip", type=float, default=3.0, help="largest gradient norm; inf for no clipping")
     add("--output", type=Path, default=Path("runs"), help="each run gets a folder in here")
     add("--results", type=Path, help="also write the results, as JSON, to this file")

@@ -15,19 +15,19 @@ import torch.distributed as dist
 from matplotlib.figure import Figure
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torch_geometric.data import Batch, Data
 from tqdm import tqdm
 
 import resrgat_fast as rf
 from common.objectives import Objective
+from common.optimizer import Optimizer
 
 Results = dict[str, Any]
 Graphs = Sequence[Data]
-MIN_LR = 1e-5  # where the plateau schedule stops
-WARM_UP = 0.05  # share of the steps, in the cosine schedule
 MAY_CHANGE_ON_RESUME = {"device", "epochs", "output", "results", "resume"}
+# What a checkpoint that does not list these options was trained with.
+IMPLIED_SETTINGS = {"muon": False, "reach_boost": 1.0, "huber_weight": 0.0}
 
 
 class Splits(NamedTuple):
@@ -98,7 +98,7 @@ def fit(
         disable=run.rank > 0,
     ) as bar:
         try:
-            while len(run.history) < args.epochs and not run.converged():
+            while len(run.history) < args.epochs and not run.optimizer.converged():
                 run.epoch(bar)
                 if run.rank == 0:
                     run.save(folder / "checkpoint.pt")
@@ -133,15 +133,9 @@ class _Run:
         self.settings = json.loads(json.dumps(vars(args), default=str))
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.trained = DistributedDataParallel(model) if dist.is_initialized() else model
-        self.optimizer = torch.optim.AdamW(
-            model.parameters(), args.lr, weight_decay=args.weight_decay, fused=True
-        )
-        self.plateau = ReduceLROnPlateau(self.optimizer, "max", 0.5, 20, threshold=0)
+        self.optimizer = Optimizer(model, args)
         self.history: list[dict[str, float]] = []
         self.best: dict[str, Any] = {"merit": -math.inf}
-
-    def converged(self) -> bool:
-        return self.args.schedule == "plateau" and self.optimizer.param_groups[0]["lr"] < MIN_LR
 
     def epoch(self, bar: tqdm) -> None:
         start = time.perf_counter()
@@ -157,8 +151,7 @@ class _Run:
         if merit >= self.best["merit"]:
             weights = copy.deepcopy(self.model.state_dict())
             self.best = {"merit": merit, "epoch": len(self.history), "weights": weights}
-        if self.args.schedule == "plateau":
-            self.plateau.step(merit)
+        self.optimizer.end_epoch(merit)
         bar.set_postfix(epoch=len(self.history), loss=loss, valid=valid)
 
     def _train(self, bar: tqdm) -> float:
@@ -170,16 +163,9 @@ class _Run:
         self.trained.train()
         losses = []
         for step, batch in enumerate(batches):
-            if args.schedule == "cosine":
-                progress = (epoch + (step + 0.5) / len(batches)) / args.epochs
-                factor = min(progress / WARM_UP, 1) * (1 + math.cos(math.pi * progress)) / 2
-                self.optimizer.param_groups[0]["lr"] = args.lr * factor
             batch = batch.to(args.device)
             loss = self.objective.loss(self.trained(batch), batch)
-            self.optimizer.zero_grad()
-            loss.backward()
-            nn.utils.clip_grad_norm_(self.model.parameters(), args.clip, foreach=True)
-            self.optimizer.step()
+            self.optimizer.step(loss, (epoch + (step + 0.5) / len(batches)) / args.epochs)
             losses.append(loss.detach())
             bar.update()
         return torch.stack(losses).mean().item()
@@ -203,7 +189,7 @@ class _Run:
         }
 
     def _parts(self) -> dict[str, Any]:
-        return {"model": self.model, "optimizer": self.optimizer, "plateau": self.plateau}
+        return {"model": self.model, **self.optimizer.parts()}
 
     def save(self, path: Path) -> None:
         state = {key: part.state_dict() for key, part in self._parts().items()}
@@ -219,8 +205,8 @@ class _Run:
         state = torch.load(path, map_location="cpu")
         changed = [
             f"--{key.replace('_', '-')} was {value}"
-            for key, value in state["settings"].items()
-            if key not in MAY_CHANGE_ON_RESUME and self.settings.get(key) != value
+            for key, value in (IMPLIED_SETTINGS | state["settings"]).items()
+            if key not in MAY_CHANGE_ON_RESUME and self.settings.get(key, value) != value
         ]
         if changed:
             raise SystemExit(f"Cannot resume {path} with other settings: {', '.join(changed)}")
