@@ -431,10 +431,20 @@ def test_smiles_training(scale, metric):
 
 def test_unreadable_rows_are_listed_by_number():
     rows = ["CCO,1.5", "", "C1CC,1", "CC,n/a", ",2", "CC O,1", "C(C)(C)(C)(C)C,1", "CC", "N,inf"]
-    assert check_table("\n".join(["smiles,y", *rows])) == {"molecules": 1, "unreadable": 7}
+    rows += ["**CCO**,1", "*CC*,1"]  # Markdown's bold, and a polymer
+    assert check_table("\n".join(["smiles,y", *rows])) == {"molecules": 2, "unreadable": 8}
     listed = pd.read_csv("runs/smiles-table-seed0/unreadable.csv")
-    assert listed.row.tolist() == [4, 5, 6, 7, 8, 9, 10]
-    causes = ["not valid", "not a number", "no SMILES", "space", "valence", "no target", "inf"]
+    assert listed.row.tolist() == [4, 5, 6, 7, 8, 9, 10, 11]
+    causes = [
+        "not valid",
+        "not a number",
+        "no SMILES",
+        "space",
+        "valence",
+        "no target",
+        "inf",
+        "**",
+    ]
     assert all(cause in reason for cause, reason in zip(causes, listed.reason, strict=True))
 
 

@@ -105,6 +105,8 @@ def _parse_smiles(text: str) -> Chem.Mol:
     # RDKit would drop what follows a space, and some other characters, without a word.
     if not text.isascii() or len(text.split()) > 1:
         raise ValueError("the SMILES has a space or a character outside ASCII")
+    if text.startswith("**") and text.endswith("**"):
+        raise ValueError("the SMILES is wrapped in **, which would be read as four wildcard atoms")
     with rdBase.BlockLogs():
         if (mol := Chem.MolFromSmiles(text)) is not None:
             return mol
