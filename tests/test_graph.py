@@ -98,3 +98,11 @@ def test_the_files_of_release_0_1_still_load(backend):
     model.load_state_dict(state)
     out = model.to(backend.device)(call["x"], call["graph"])
     torch.testing.assert_close(out, call["out"], rtol=0, atol=1e-9)
+
+
+def test_a_model_pickled_by_release_0_1_still_loads(backend):
+    saved = torch.load(FIXTURES / "model_0_1.pt", backend.device, weights_only=False)
+    found = {name: layer(**saved["calls"][name]) for name, layer in saved["layers"].items()}
+    torch.testing.assert_close(found, saved["outs"], rtol=0, atol=1e-9)
+    assert saved["collate"] == rf.Collate(3)
+    assert repr(saved["transform"]) == repr(rf.AddDistanceEdges(3))
