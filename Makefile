@@ -2,14 +2,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BUILT_FROM := pyproject.toml setup.py $(wildcard csrc/*)
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+COMPILED := compiled or simulated
 
 .PHONY: run test lint bench sanitize
 
 run: .venv/installed-bench
 	$(BIN)/python examples/quickstart.py
 
+# One process cannot both interpret and compile Triton. Status 5 means that ARGS selected nothing.
 test: .venv/installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not ($(COMPILED))" $(ARGS) || [ $$? = 5 ]
+	TRITON_INTERPRET=0 $(PYTEST) -m "$(COMPILED)" $(ARGS) || [ $$? = 5 ]
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

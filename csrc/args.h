@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 // A contiguous tensor, seen as [rows, cols]. A vector is one row. It is false where None was
@@ -20,6 +21,9 @@ struct Matrix {
   explicit operator bool() const { return present; }
 };
 
+// Faulting a large tensor in by 4 KB pages can cost more than computing it.
+void advise_huge_pages(void* data, size_t bytes);
+
 class Args {
  public:
   struct Value {
@@ -28,7 +32,7 @@ class Args {
     double real = 0;
     std::array<int64_t, 12> integers{};  // one integer, a tensor's (address, rows, cols), or a View
   };
-  std::vector<Value> values;
+  std::vector<Value> values, gradients;
 
   const Value& operator[](std::string_view name) const {
     for (const Value& value : values)
@@ -40,13 +44,27 @@ class Args {
 
   template <class T>
   Matrix<T> matrix(std::string_view name) const {
-    const Value& value = (*this)[name];
-    const auto& facts = value.integers;
-    return {reinterpret_cast<T*>(facts[0]), facts[1], facts[2], value.present};
+    return view<T>((*this)[name]);
+  }
+  // Where the gradient of an input goes. It is false if none is wanted.
+  template <class T>
+  Matrix<T> into(std::string_view name) const {
+    for (const Value& value : gradients)
+      if (value.name == name) return view<T>(value);
+    return {};
   }
   template <class T>
   T* pointer(std::string_view name) const {
-    return matrix<T>(name).data;
+    return reinterpret_cast<T*>((*this)[name].integers[0]);
+  }
+
+ private:
+  template <class T>
+  static Matrix<T> view(const Value& value) {
+    const auto& facts = value.integers;
+    const Matrix<T> out{reinterpret_cast<T*>(facts[0]), facts[1], facts[2], value.present};
+    if constexpr (!std::is_const_v<T>) advise_huge_pages(out.data, out.rows * out.cols * sizeof(T));
+    return out;
   }
 };
 

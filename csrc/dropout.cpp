@@ -19,6 +19,6 @@ void dropout(const Args& args) {
   });
 }
 
-const Export exported{"dropout", dropout<float>, dropout<double>};
+const Export exported{"dropout_forward", dropout<float>, dropout<double>};
 
 }  // namespace

@@ -15,6 +15,7 @@ class Dropout {
     const double probability = args.real(name);
     active_ = probability > 0;
     if (!active_) return;
+    if (!args["seed"].present) throw std::invalid_argument("dropout needs a seed");
     const uint64_t seed = *args.pointer<const int64_t>("seed");
     low_ = seed, high_ = uint32_t(seed >> 32) + stream * 0x3C6EF372u;
     threshold_ = std::nearbyint(probability * 0x1p24);

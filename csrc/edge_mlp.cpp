@@ -117,13 +117,13 @@ void backward(const Args& args) {
                     1, width * 8);
   const int tasks = split.tasks;
   const int64_t first_shared = g.first_shared_line(op.edge_hidden.rows);
-  const SplitRows<T> d_x(args.matrix<T>("grad_x"), split);
-  const SplitRows<T> d_node(args.matrix<T>("grad_node_hidden"), split);
-  SharedSum<T> d_edge(args.matrix<T>("grad_edge_hidden"), tasks, first_shared);
-  SharedSum<T> d_moments(args.matrix<T>("grad_edge_moments"), tasks, first_shared);
-  SharedSum<T> d_weight(args.matrix<T>("grad_weight_b"), tasks);
-  SharedSum<T> d_bias_a(args.matrix<T>("grad_bias_a"), tasks);
-  SharedSum<T> d_bias_b(args.matrix<T>("grad_bias_b"), tasks);
+  const SplitRows<T> d_x(args.into<T>("x"), split);
+  const SplitRows<T> d_node(args.into<T>("node_hidden"), split);
+  SharedSum<T> d_edge(args.into<T>("edge_hidden"), tasks, first_shared);
+  SharedSum<T> d_moments(args.into<T>("edge_moments"), tasks, first_shared);
+  SharedSum<T> d_weight(args.into<T>("weight_b"), tasks);
+  SharedSum<T> d_bias_a(args.into<T>("bias_a"), tasks);
+  SharedSum<T> d_bias_b(args.into<T>("bias_b"), tasks);
 
   run_tasks(tasks, [&](int task) {
     const Scratch<T> z(kBlock, width, kUnset), d_message(kBlock, width, kUnset),

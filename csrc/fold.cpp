@@ -39,6 +39,7 @@ struct Fold {
     }
   }
 
+  const T* edge_key_weight() const { return in_key ? key.data + width : nullptr; }
   int tasks() const { return tasks_for(lines * width * 4); }
 
   // body(first line, count, the block's vectors) over [begin, end).
@@ -61,22 +62,24 @@ void forward(const Args& args) {
   const auto node_weight = args.matrix<T>("node_weight"), key_weight = args.matrix<T>("key_weight");
   const T* bias_a = args.pointer<const T>("bias_a");
   T* bias = args.pointer<T>("bias");
-  copy(node_weight[width], args.pointer<const T>("weight_query"), width * width);
+  if (const T* query = args.pointer<const T>("weight_query"))
+    copy(node_weight[width], query, width * width);
   for (int64_t row = 0; row < width; ++row) {
-    copy(node_weight[row], op.folded[row], width), copy(key_weight[row], op.key[row], width);
+    copy(node_weight[row], op.folded[row], width);
+    if (op.key) copy(key_weight[row], op.key[row], width);
     bias[row] = bias_a[row] + (op.gain ? dot(op.weight[row], op.shift, op.joined) : 0);
   }
 
   const auto hidden = args.matrix<T>("edge_hidden"), keys = args.matrix<T>("edge_key");
   const auto stats = args.matrix<T>("edge_moments");
   const Packed<T> to_hidden(op.folded[0] + width, 1, 0, edge_dim, 1, width, op.folded.stride);
-  const Packed<T> to_key(op.key.data + width, op.in_key, 0, edge_dim, 1, width, op.key.cols);
+  const Packed<T> to_key(op.edge_key_weight(), op.in_key, 0, edge_dim, 1, width, op.key.cols);
   run_ranges(op.tasks(), op.lines, [&](int, int64_t begin, int64_t end) {
     op.blocks(begin, end, [&](int64_t first, int64_t count, const Scratch<T>& a) {
       const Left<T> left{a[0], a.stride, 1};
       product(left, to_hidden[0], hidden[first], width, count, edge_dim, width, false);
       if (op.in_key) product(left, to_key[0], keys[first], width, count, edge_dim, width, false);
-      for (int64_t i = 0; i < count; ++i) {
+      for (int64_t i = 0; stats && i < count; ++i) {
         const Moments<T> of_line = moments(a[i], edge_dim);
         stats[first + i][0] = of_line.mean, stats[first + i][1] = of_line.variance;
       }
@@ -89,14 +92,13 @@ template <class T>
 void backward_of_table(const Fold<T>& op, const Args& args, Matrix<T> d_hidden_weight,
                        Matrix<T> d_key_weight) {
   const int64_t width = op.width, edge_dim = op.edge_dim;
-  const auto d_stats = args.matrix<const T>("d_edge_moments");
-  const auto d_vectors = args.matrix<T>("grad_vectors"),
-             d_self = args.matrix<T>("grad_self_vector");
-  const Matrix<const T> d_tables[] = {args.matrix<const T>("d_edge_hidden"),
-                                      args.matrix<const T>("d_edge_key")};
+  const auto d_stats = args.matrix<const T>("edge_moments");
+  const auto d_vectors = args.into<T>("vectors"), d_self = args.into<T>("self_vector");
+  const Matrix<const T> d_tables[] = {args.matrix<const T>("edge_hidden"),
+                                      args.matrix<const T>("edge_key")};
   const Packed<T> weights[] = {
       {op.folded[0] + width, 1, 0, width, op.folded.stride, edge_dim, 1},
-      {op.key.data + width, op.in_key, 0, width, op.key.cols, edge_dim, 1}};
+      {op.edge_key_weight(), op.in_key, 0, width, op.key.cols, edge_dim, 1}};
   SharedSum<T> sums[] = {{d_hidden_weight, op.tasks()}, {d_key_weight, op.tasks()}};
 
   run_ranges(op.tasks(), op.lines, [&](int task, int64_t begin, int64_t end) {
@@ -116,7 +118,8 @@ void backward_of_table(const Fold<T>& op, const Args& args, Matrix<T> d_hidden_w
         if (self ? !d_self : !d_vectors) continue;
         T* to = self ? d_self.data : d_vectors[line];
         const T mean = moments(a[i], edge_dim).mean;
-        const T offset = d_stats[line][0] / edge_dim, slope = 2 * d_stats[line][1] / edge_dim;
+        const T offset = d_stats ? d_stats[line][0] / edge_dim : 0;
+        const T slope = d_stats ? 2 * d_stats[line][1] / edge_dim : 0;
         each<T>(edge_dim, [&](auto at) LAMBDA {
           at.set(to, at(d_a[i]) + offset + slope * (at(a[i]) - mean));
         });
@@ -126,6 +129,7 @@ void backward_of_table(const Fold<T>& op, const Args& args, Matrix<T> d_hidden_w
   sums[0].merge(), sums[1].merge();
 }
 
+// The names of forward's results here hold their gradients.
 template <class T>
 void backward(const Args& args) {
   const Fold<T> op(args);
@@ -135,11 +139,10 @@ void backward(const Args& args) {
       d_edge_key{outer[1], width, edge_dim, true};
   backward_of_table(op, args, d_edge, d_edge_key);
 
-  const auto d_node = args.matrix<const T>("d_node_weight"),
-             d_key = args.matrix<const T>("d_key_weight");
-  const T* d_bias = args.pointer<const T>("d_bias");
-  const auto d_weight = args.matrix<T>("grad_weight_a"),
-             d_full_key = args.matrix<T>("grad_weight_key");
+  const auto d_node = args.matrix<const T>("node_weight"),
+             d_key = args.matrix<const T>("key_weight");
+  const T* d_bias = args.pointer<const T>("bias");
+  const auto d_weight = args.into<T>("weight_a"), d_full_key = args.into<T>("weight_key");
   T *d_gain = rows[0], *d_shift = rows[1];
   for (int64_t row = 0; row < width; ++row) {
     if (d_full_key) copy(d_full_key[row], d_key[row], width);
@@ -156,10 +159,10 @@ void backward(const Args& args) {
     });
   }
   auto give = [&](const char* name, const T* from) {
-    if (const auto out = args.matrix<T>(name)) copy(out.data, from, out.rows * out.cols);
+    if (const auto out = args.into<T>(name)) copy(out.data, from, out.rows * out.cols);
   };
-  give("grad_bias_a", d_bias), give("grad_weight_query", d_node[width]);
-  give("grad_norm_weight", d_gain), give("grad_norm_bias", d_shift);
+  give("bias_a", d_bias), give("weight_query", d_node[width]);
+  give("norm_weight", d_gain), give("norm_bias", d_shift);
 }
 
 const Export exports[] = {{"fold_forward", forward<float>, forward<double>},

@@ -1,4 +1,4 @@
-// A prepared graph and one layer's view of it. resrgat_fast/layout.py describes every field.
+// A prepared graph and one layer's view of it. resrgat_fast/core/layout.py describes every field.
 #pragma once
 
 #include <algorithm>
@@ -15,17 +15,19 @@ struct Graph {
   int32_t *source_ptr, *slot_by_source, *target_by_source, *row_ptr;
   int32_t *source_of_row, *type_of_row, *source_row_ptr, *type_ptr, *rows_by_type;
 
-  explicit Graph(const Args& args, std::string_view buffer = "graph",
-                 std::string_view view = "view") {
-    const auto& v = args[view].integers;
+  explicit Graph(const Args& args) {
+    const auto& v = args["view"].integers;
     num_sources = v[0], num_targets = v[1], num_edges = v[2], num_rows = v[3], num_types = v[4];
     typed = v[5], lines = v[8], num_self = v[9], self_offset = v[10], drop_loops = v[11];
-    lay_out(args.pointer<int32_t>(buffer), [](int32_t*, int32_t*) {});
+    const auto buffer = args.matrix<const int32_t>("graph");
+    if (lay_out(args.pointer<int32_t>("graph"), [](int32_t*, int32_t*) {}) != buffer[1])
+      throw std::invalid_argument("the graph's buffer does not have the size that its view states");
   }
 
   // Points the arrays into `next`, and calls padding(begin, end) for each gap between them.
+  // Returns their end.
   template <class F>
-  void lay_out(int32_t* next, F&& padding) {
+  int32_t* lay_out(int32_t* next, F&& padding) {
     auto take = [&](int64_t length) {
       int32_t* array = next;
       next += (length + 3) / 4 * 4;
@@ -40,6 +42,7 @@ struct Graph {
     source_of_row = take(num_rows), type_of_row = take(num_rows);
     source_row_ptr = take(num_sources + 1), type_ptr = take(num_types + 1);
     rows_by_type = take(num_rows);
+    return next;
   }
 
   // Message lines are [0, used_lines), then padding, then the self edges' from first_self_line.

@@ -98,11 +98,11 @@ void backward(const Args& args) {
   const Lists lists(args, true);
   const auto values = args.matrix<const T>("values"), weight = args.matrix<const T>("weight");
   const auto grad = args.matrix<const T>("grad");
-  const auto grad_values = args.matrix<T>("grad_values");
+  const auto grad_values = args.into<T>("values");
   const int64_t width = grad.cols, max_hops = weight.cols;
   const int32_t* first_row = g.source_row_ptr;
   const Split split(lists.ptr, grad.rows, grad.rows, 2 * max_hops, width);
-  SharedSum<T> grad_weight(args.matrix<T>("grad_weight"), split.tasks);
+  SharedSum<T> grad_weight(args.into<T>("weight"), split.tasks);
   std::vector<std::vector<T>> spare(split.tasks);  // for the rows of a hub that another task began
 
   run_tasks(split.tasks, [&](int task) {
@@ -182,8 +182,8 @@ void types_backward(const Args& args) {
   const int32_t* counts = args.pointer<const int32_t>("counts");
   const int64_t types = args.integer("types"), stride = types * weight.cols;
   const int tasks = tasks_for(grad.rows * (grad.cols + stride));
-  SharedSum<T> grad_values(args.matrix<T>("grad_values"), tasks);
-  SharedSum<T> grad_weight(args.matrix<T>("grad_weight"), tasks);
+  SharedSum<T> grad_values(args.into<T>("values"), tasks);
+  SharedSum<T> grad_weight(args.into<T>("weight"), tasks);
   run_ranges(tasks, grad.rows, [&](int task, int64_t i, int64_t end) {
     auto &by_column = grad_values.part(task), &by_hop = grad_weight.part(task);
     for (; i < end; ++i) {

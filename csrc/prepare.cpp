@@ -20,17 +20,29 @@ int64_t counting_sort(int64_t items, int64_t keys, int32_t* ptr, Key&& key, Plac
   return longest;
 }
 
-// The lowest source, target and type, then the highest of each.
+// The lowest source, target and type, then the highest of each, all with 0 among them.
 void extremes(const Args& args) {
   const auto edge_index = args.matrix<const int64_t>("edge_index");
   const int64_t* lists[] = {edge_index[0], edge_index[1], args.pointer<const int64_t>("edge_type")};
-  int64_t* out = args.pointer<int64_t>("out");
+  int64_t* out = args.pointer<int64_t>("facts");
   for (int k = 0; k < 3; ++k) {
-    int64_t lowest = lists[k] ? lists[k][0] : 0, highest = lowest;
+    int64_t lowest = 0, highest = 0;
     for (int64_t e = 0; lists[k] && e < edge_index.cols; ++e)
       lowest = std::min(lowest, lists[k][e]), highest = std::max(highest, lists[k][e]);
     out[k] = lowest, out[3 + k] = highest;
   }
+}
+
+// Whether a graph holds exactly these ids.
+void compare_edges(const Args& args) {
+  const Graph g(args);
+  const auto edge_index = args.matrix<const int64_t>("edge_index");
+  const int64_t* given[] = {edge_index[0], edge_index[1], args.pointer<const int64_t>("edge_type")};
+  const int32_t* held[] = {g.source, g.target, g.edge_type};
+  int64_t differences = 0;
+  for (int k = 0; k < 2 + g.typed; ++k)
+    for (int64_t e = 0; e < g.num_edges; ++e) differences |= given[k][e] ^ held[k][e];
+  *args.pointer<int64_t>("facts") = !differences;
 }
 
 // The buffer has room for a row per edge. Unless `padded`, only the rows that occur are laid out.
@@ -38,6 +50,7 @@ void prepare(const Args& args) {
   Graph g(args);
   const int64_t edges = g.num_edges;
   const auto edge_index = args.matrix<const int64_t>("edge_index");
+  advise_huge_pages(g.source, args.matrix<const int32_t>("graph").cols * sizeof(int32_t));
   std::copy_n(edge_index[0], edges, g.source);
   std::copy_n(edge_index[1], edges, g.target);
   std::copy_n(args.pointer<const int64_t>("edge_type"), edges * g.typed, g.edge_type);
@@ -63,6 +76,17 @@ void prepare(const Args& args) {
       edges, g.num_sources, g.source_ptr, [&](int64_t i) { return g.source_of_slot[slot_at(i)]; },
       [&](int64_t i, int32_t at) { g.slot_by_source[at] = slot_at(i); });
 
+  int64_t* facts = args.pointer<int64_t>("facts");
+  facts[0] = 0, facts[1] = max_in, facts[2] = max_out;
+  auto zero_gaps = [&] {
+    g.lay_out(g.source, [](int32_t* begin, int32_t* end) { zero(begin, end - begin); });
+  };
+  if (!args.integer("rows")) {
+    for (int64_t i = 0; i < edges; ++i) g.target_by_source[i] = target_of_slot[g.slot_by_source[i]];
+    zero(g.row_of_slot, edges), zero(g.row_ptr, g.rows_by_type - g.row_ptr);
+    return zero_gaps();
+  }
+
   auto type_at = [&](int64_t i) { return g.typed ? type_of_slot[g.slot_by_source[i]] : 0; };
   int64_t rows = 0;
   for (int64_t source = 0; source < g.num_sources; ++source) {
@@ -76,7 +100,7 @@ void prepare(const Args& args) {
   }
 
   if (!args.integer("padded")) g.num_rows = rows;
-  g.lay_out(g.source, [](int32_t* begin, int32_t* end) { zero(begin, end - begin); });
+  zero_gaps();
   std::fill(g.row_ptr + rows, g.row_ptr + g.num_rows + 1, edges);
   for (int64_t source = 0, row = 0; source <= g.num_sources; ++source) {
     g.source_row_ptr[source] = row;
@@ -88,9 +112,7 @@ void prepare(const Args& args) {
       [&](int64_t row, int32_t at) { g.rows_by_type[at] = row; });
   for (int32_t* array : {g.source_of_row, g.type_of_row, g.rows_by_type})
     zero(array + rows, g.num_rows - rows);
-
-  int64_t* facts = args.pointer<int64_t>("facts");
-  facts[0] = rows, facts[1] = max_in, facts[2] = max_out;
+  facts[0] = rows;
 }
 
 // The segments of the ids that occur, then empty ones.
@@ -105,6 +127,9 @@ void group(const Args& args) {
   std::fill(std::unique_copy(bounds.begin(), bounds.end(), ptr.data), ptr[1], index.cols);
 }
 
-const Export exports[] = {{"extremes", extremes}, {"prepare", prepare}, {"group", group}};
+const Export exports[] = {{"extremes", extremes},
+                          {"compare_edges", compare_edges},
+                          {"prepare", prepare},
+                          {"group", group}};
 
 }  // namespace

@@ -19,7 +19,8 @@ struct Attention {
   Graph g;
   Matrix<const T> query, key, value, weight, edge_key, residual;
   int64_t score, heads, key_width, value_width;  // the widths are per head
-  T scale;
+  T scale, slope;
+  std::vector<T> ones;  // GAT's score is GATv2's, with heads of one channel and these as weights
   bool edge_in_value;
   Dropout<T> dropout, message_dropout;
   std::vector<HeadGroup> groups;
@@ -38,11 +39,14 @@ struct Attention {
         key_width(query.cols / heads),
         value_width((value ? value : key).cols / heads),
         scale(args.real("scale")),
+        slope(args.real("slope")),
+        ones(score == kAdditive && !weight ? heads : 0, 1),
         edge_in_value(args.integer("edge_in_value") && edge_key),
         dropout(args, "dropout", kAttentionStream),
         message_dropout(args, "message_dropout", kMessageStream),
         projection(weight.data, score == kProjected ? heads : 0, key_width * key.cols, key_width,
                    key.cols, key.cols, 1) {
+    if (!ones.empty()) weight.data = ones.data();
     for (int64_t i = 0; 4 * i < heads; ++i) groups.emplace_back(i, heads);
   }
 
@@ -60,7 +64,7 @@ struct Attention {
 
   template <class V>
   INLINE V leaky(V sum, V of) const {
-    return sum > 0 ? of : of * scale;
+    return sum > 0 ? of : of * slope;
   }
 
   // `probe` is the target's projected query for kProjected, else its query `q`.

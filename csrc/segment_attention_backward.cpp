@@ -44,13 +44,13 @@ class Backward {
         projected(args.matrix<T>("projected")) {}
 
   void over_targets() const {
-    const auto d_query = args.matrix<T>("grad_query");
+    const auto d_query = args.into<T>("query");
     const Split split = op.by_target();
     const SplitRows<T> query_rows(d_query, split);
-    Matrix<T> weight_rows = args.matrix<T>("grad_weight");
+    Matrix<T> weight_rows = args.into<T>("weight");
     if (S == kAdditive) weight_rows.rows = 1, weight_rows.cols = op.query.cols;
     SharedSum<T> d_weight(weight_rows, split.tasks);
-    const auto edge_rows = args.matrix<T>("grad_edge_key");
+    const auto edge_rows = args.into<T>("edge_key");
     SharedSum<T> d_edge(edge_rows, split.tasks, g.first_shared_line(op.edge_key.rows));
     for (int64_t e = 0; edge_rows && g.drop_loops && g.lines != kPerRow && e < g.num_edges; ++e)
       if (g.source[e] == g.target[e]) zero(edge_rows[e], edge_rows.cols);
@@ -96,7 +96,7 @@ class Backward {
           for (int i = 0; i < edges.count; ++i) {
             T *left = terms[edges.slot[i]] + group.first, *right = left + terms.cols / 2;
             Q alpha = (weighed ? load<Q>(left) : state.weight(load<Q>(left))) * inverse;
-            d_scores[i] = alpha * (load<Q>(right) - mean) * (S == kAdditive ? 1 : op.scale);
+            d_scores[i] = alpha * (load<Q>(right) - mean) * op.scale;
             if (op.dropout) alpha *= op.keep(group, edges.id[i]);
             store(left, d_scores[i]), store(right, alpha);
             if constexpr (S == kAdditive) {
@@ -167,8 +167,8 @@ class Backward {
   }
 
   void over_sources() const {
-    const auto d_key = args.matrix<T>("grad_key"), d_value = args.matrix<T>("grad_value");
-    const auto d_residual = args.matrix<T>("grad_residual");
+    const auto d_key = args.into<T>("key"), d_value = args.into<T>("value");
+    const auto d_residual = args.into<T>("residual");
     if (!d_key && !d_value && !d_residual) return;
     const int64_t nodes =
         g.lines == kPerSource
@@ -225,7 +225,7 @@ class Backward {
       };
 
       const int64_t begin = split.position(task), end = split.position(task + 1);
-      int64_t row = begin < end ? row_at(begin) : 0;
+      int64_t row = g.lines == kPerRow && begin < end ? row_at(begin) : 0;
       split.pieces(task, [&](const Piece& piece) {
         const int64_t source = piece.segment, self = piece.starts ? g.self_target(source) : -1;
         if (d_residual) x_sum[source];
@@ -235,7 +235,7 @@ class Backward {
           if (i >= piece.begin) {
             if (i + 4 < end) prefetch_edge(g.target_by_source[i + 4], g.slot_by_source[i + 4]);
             target = g.target_by_source[i], slot = g.slot_by_source[i];
-            row += g.row_ptr[row + 1] == i;
+            if (g.lines == kPerRow) row += g.row_ptr[row + 1] == i;
             line = g.lines == kPerRow ? row : g.lines == kPerEdge ? g.edge_of_slot[slot] : source;
             if (g.drop_loops && source == target) {
               touch(line);

@@ -7,8 +7,9 @@ namespace {
 // V is a whole vector, or exactly as wide as src.
 template <class T, bool Backward, class V>
 void normalise(const Args& args) {
-  const auto src = args.matrix<const T>("src"), grad = args.matrix<const T>("grad");
-  const auto out = args.matrix<T>("out");
+  const auto src = args.matrix<const T>("src");
+  const auto grad = Backward ? args.matrix<const T>("grad") : Matrix<const T>{};
+  const auto out = Backward ? args.into<T>("src") : args.matrix<T>("out");
   const auto ptr = args.matrix<const int32_t>("ptr");
   const int32_t* members = args.pointer<const int32_t>("members");
   const Split split(ptr.data, ptr.cols - 1, ptr.cols - 1, 0, std::max<int64_t>(src.cols, 8));
@@ -79,7 +80,7 @@ void normalise(const Args& args) {
 
 template <class T, bool Backward>
 void segment_softmax(const Args& args) {
-  const int64_t cols = args.matrix<T>("src").cols;
+  const int64_t cols = args.matrix<const T>("src").cols;
   if (cols == 4)
     normalise<T, Backward, Quad<T>>(args);
   else

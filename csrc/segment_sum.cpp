@@ -8,7 +8,8 @@ void segment_sum(const Args& args) {
   const auto src = args.matrix<const T>("src");
   const auto out = args.matrix<T>("out");
   const int32_t* members = args.pointer<const int32_t>("members");
-  const Split split(args.pointer<const int32_t>("ptr"), out.rows, out.rows, 1, src.cols);
+  const auto ptr = args.matrix<const int32_t>("ptr");
+  const Split split(ptr.data, ptr.cols - 1, out.rows, 1, src.cols);
   const SplitRows<T> rows(out, split);
   run_tasks(split.tasks, [&](int task) {
     RunSum<T> total(rows, task);
@@ -24,6 +25,6 @@ void segment_sum(const Args& args) {
   rows.merge();
 }
 
-const Export exported{"segment_sum", segment_sum<float>, segment_sum<double>};
+const Export exported{"segment_sum_forward", segment_sum<float>, segment_sum<double>};
 
 }  // namespace

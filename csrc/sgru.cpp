@@ -14,11 +14,15 @@ void gated_norm(const Args& args) {
   const Dropout<T> drop(args, "dropout", args.integer("stream"));
   const int64_t width = input.cols, both = 2 * width;
   const int tasks = tasks_for(input.rows * both * 2);
-  auto output = [&](const char* name) { return Backward ? args.matrix<T>(name) : Matrix<T>{}; };
+  auto output = [&](const char* name) { return Backward ? args.into<T>(name) : Matrix<T>{}; };
   const auto out = args.matrix<T>(Backward ? "grad" : "out");
-  const auto d_input = output("grad_input"), d_state = output("grad_state");
-  const auto d_gates = output("grad_gates");
-  SharedSum<T> d_gain(output("grad_weight"), tasks), d_shift(output("grad_bias"), tasks);
+  const auto d_input = output("input"), d_state = output("state");
+  const auto d_gates = output("gates");
+  auto earlier = [&](const char* name) {
+    return Backward ? args.matrix<const T>(name) : Matrix<const T>{};
+  };
+  const auto earlier_input = earlier("earlier_input"), earlier_state = earlier("earlier_state");
+  SharedSum<T> d_gain(output("weight"), tasks), d_shift(output("bias"), tasks);
 
   run_ranges(tasks, input.rows, [&](int task, int64_t begin, int64_t end) {
     const Scratch<T> scratch(4, both);
@@ -60,8 +64,8 @@ void gated_norm(const Args& args) {
         at.set(d_joined, gates ? d * at(open) : d);
       });
       each<T>(width, [&](auto at) LAMBDA {
-        if (d_input) at.set(d_input[line], at(d_joined));
-        if (d_state) at.set(d_state[line], at(d_joined + width));
+        if (d_input) at.set(d_input[line], at(earlier_input[line]) + at(d_joined));
+        if (d_state) at.set(d_state[line], at(earlier_state[line]) + at(d_joined + width));
       });
     }
   });
@@ -72,10 +76,10 @@ template <class T, bool Backward>
 void gated_mix(const Args& args) {
   const auto input = args.matrix<const T>("input"), state = args.matrix<const T>("state");
   const auto gates = args.matrix<const T>("gates"), update = args.matrix<const T>("update");
-  auto output = [&](const char* name) { return Backward ? args.matrix<T>(name) : Matrix<T>{}; };
+  auto output = [&](const char* name) { return Backward ? args.into<T>(name) : Matrix<T>{}; };
   const auto out = args.matrix<T>(Backward ? "grad" : "out");
-  const auto d_input = output("grad_input"), d_state = output("grad_state");
-  const auto d_gates = output("grad_gates"), d_update = output("grad_update");
+  const auto d_input = output("input"), d_state = output("state");
+  const auto d_gates = output("gates"), d_update = output("update");
   const int64_t width = input.cols;
 
   run_ranges(tasks_for(input.rows * width * 4), input.rows, [&](int, int64_t begin, int64_t end) {

@@ -1,36 +1,23 @@
-"""The Triton backend: the launchers that `signatures` describes."""
+"""The Triton backend: kernels, and launchers that take the same arguments as those of `cpu`."""
 
-from .dropout import dropout_forward
-from .edge_mlp import edge_mlp_backward, edge_mlp_forward
-from .fold import fold_backward, fold_forward
-from .khop import (
-    khop_propagate_backward,
-    khop_propagate_forward,
-    khop_propagate_types_backward,
-    khop_propagate_types_forward,
-)
-from .segment_attention import segment_attention_backward, segment_attention_forward
-from .segment_softmax import segment_softmax_backward, segment_softmax_forward
-from .segment_sum import segment_sum
-from .sgru import gated_mix_backward, gated_mix_forward, gated_norm_backward, gated_norm_forward
 
-__all__ = [
-    "dropout_forward",
-    "edge_mlp_backward",
-    "edge_mlp_forward",
-    "fold_backward",
-    "fold_forward",
-    "gated_mix_backward",
-    "gated_mix_forward",
-    "gated_norm_backward",
-    "gated_norm_forward",
-    "khop_propagate_backward",
-    "khop_propagate_forward",
-    "khop_propagate_types_backward",
-    "khop_propagate_types_forward",
-    "segment_attention_backward",
-    "segment_attention_forward",
-    "segment_softmax_backward",
-    "segment_softmax_forward",
-    "segment_sum",
-]
+class Launchers:
+    """A module for each op. Floating tensors are all float64, or any mix of the narrower types."""
+
+    from . import (
+        dropout,
+        edge_mlp,
+        fold,
+        head_logits,
+        hop_weight,
+        khop,
+        loop_features,
+        prepare,
+        project,
+        segment_attention,
+        segment_softmax,
+        segment_sum,
+        sgru,
+    )
+
+    reads_strided = True

@@ -1,28 +1,27 @@
 """Dropout, with the hash of `reference/dropout.py`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..reference.dropout import gain, threshold
-from ..signatures import Dropout
-from .tiles import Matrix, block, cdiv, constant, load, matrix, program_lines, store, tile_lines
+from ..reference.dropout import Dropout, gain, threshold
+from .launch import Launch, plan
+from .tiles import block, cdiv, load, program_columns, program_lines, store, tile_lines
 
 
 class Mask(NamedTuple):
-    seed: Any
-    salt: tl.constexpr
-    threshold: tl.constexpr
-    gain: tl.constexpr  # a float argument would be rounded to float32
+    """Constants: a float argument would be rounded to float32."""
+
+    salt: int
+    threshold: int
+    gain: float
 
 
-def mask_of(seed: Tensor | None, dropout: float, stream: int) -> Mask | None:
-    if not dropout:
-        return None
-    salt = stream * 0x3C6EF372 % 2**32
-    return Mask(seed, constant(salt), constant(threshold(dropout)), constant(gain(dropout)))
+def mask_of(dropout: float, stream: int) -> Mask | None:
+    return Mask(stream * 0x3C6EF372 % 2**32, threshold(dropout), gain(dropout)) if dropout else None
 
 
 @triton.jit
@@ -33,40 +32,39 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def drop(src: tl.tensor, mask: Mask, line: tl.tensor, column: tl.tensor) -> tl.tensor:
+def drop(
+    src: tl.tensor, seed: tl.tensor, mask: Mask, line: tl.tensor, column: tl.tensor
+) -> tl.tensor:
     """Without a mask it returns `src`. NaN stays NaN, even where dropped."""
     if mask is not None:
-        seed = tl.load(mask.seed)
-        key = _mix((line ^ seed).to(tl.uint32)) + (seed >> 32).to(tl.uint32)
+        bits = tl.load(seed)
+        key = _mix((line ^ bits).to(tl.uint32)) + (bits >> 32).to(tl.uint32)
         key = _mix(key + tl.full((), mask.salt, tl.uint32))
         keep = (_mix(key + column.to(tl.uint32) * 0x61C88647) >> 8) >= mask.threshold
         src = src * (keep.to(src.dtype) * mask.gain)
     return src
 
 
-@triton.jit(do_not_specialize=["lines"])
-def _dropout(
-    src: Matrix,
-    out: Matrix,
-    mask: Mask,
-    lines: tl.tensor,
-    LINES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    line = program_lines(LINES)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live = line < lines
-    store(out, line, column, live, drop(load(src, line, column, live), mask, line, column))
+@triton.jit
+def _dropout(op: tl.tuple) -> None:
+    """`out = src * mask / (1 - p)`."""
+    line, column = program_lines(op.lines)[:, None], program_columns(op.columns)[None, :]
+    live = line < op.size
+    kept = drop(load(op.src, line, column, live), op.seed, op.mask, line, column)
+    store(op.out, line, column, live, kept)
 
 
-def dropout_forward(inputs: Dropout) -> tuple[Tensor, ...]:
-    src = inputs.src
-    out, (lines, width) = src.new_empty(src.shape), src.shape
-    if out.numel():
-        columns = block(width, 128)
-        tile = tile_lines(columns, src.dtype)
-        mask = mask_of(inputs.seed, inputs.dropout, inputs.stream)
-        _dropout[cdiv(lines, tile), cdiv(width, columns)](
-            matrix(src), matrix(out), mask, lines, tile, columns
-        )
-    return (out,)
+@plan
+def _plan(width: int, dtype: torch.dtype, dropout: float, stream: int) -> tuple[Launch, int, int]:
+    columns = block(width, 128)
+    lines = tile_lines(columns, dtype)
+    constants = {"mask": mask_of(dropout, stream), "lines": lines, "columns": columns}
+    launch = Launch(_dropout, {"src": width, "out": width}, ["seed"], ["size"], constants)
+    return launch, lines, cdiv(width, columns)
+
+
+def forward(inputs: Dropout, out: Tensor | None) -> None:
+    src, seed, dropout, stream = inputs
+    size, width = src.shape
+    launch, lines, tiles = _plan(width, src.dtype, dropout, stream)
+    launch(cdiv(size, lines), tiles, (src, out), (seed,), (size,))

@@ -7,47 +7,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import PER_ROW, Arrays, num_lines, unpack
-from ..signatures import NORM_EPS, EdgeMlp, Gradients, accumulator
-from .segment_sum import sum_by_source, sum_into_table
+from ..core.layout import Gradients
+from ..core.precision import NORM_EPS, accumulator, cast, product_into
+from ..reference.edge_mlp import EdgeMlp
+from .edges import reading
+from .launch import Columns, Launch, plan
+from .message_sums import NO_SUM, Layout, MessageSums, own_lines, sum_of
 from .tiles import (
-    Matrix,
     add_product,
+    allows_tf32,
     block,
     cdiv,
-    constant,
     dot_precision,
     load,
     lookup,
-    matrices,
-    matrix,
     moments,
+    program_columns,
     program_lines,
     store,
     zeros,
 )
 
 _EPS = tl.constexpr(NORM_EPS)
-_SIZES = ["lines", "stored", "self_offset", "last_table"]
-
-
-class _Operands(NamedTuple):
-    x: Any
-    node_hidden: Any
-    edge_hidden: Any
-    edge_moments: Any
-    bias_a: Any
-    weight_b: Any
-    bias_b: Any
-    source_of_line: Any
-    type_of_line: Any  # None where a line is an edge
-    share: tl.constexpr  # of x in [x; a]
-    residual: tl.constexpr
-    factors: tl.constexpr  # the dtype in which products are taken
-    precision: tl.constexpr
-    lines: tl.constexpr  # a product's tile is [lines, inner] @ [inner, columns]
-    inner: tl.constexpr
-    columns: tl.constexpr
+_LINES = 32  # a product's tile is [lines, inner] @ [inner, columns]
 
 
 class _Lines(NamedTuple):
@@ -62,25 +44,17 @@ class _Lines(NamedTuple):
     rstd: tl.tensor
 
 
-class _LineGradients(NamedTuple):
-    """What each line passes to its source and table line."""
-
-    x: Any
-    hidden: Any
-    moments: Any
-
-
 @triton.jit
-def _find_lines(
-    op: _Operands, lines: tl.tensor, stored: tl.tensor, self_offset: tl.tensor, last: tl.tensor
-) -> _Lines:
-    line = program_lines(op.lines)[:, None]
-    live, listed = line < lines, line < stored
-    source = tl.where(listed, lookup(op.source_of_line, line, listed), line - stored + self_offset)
-    if op.type_of_line is None:
-        table = tl.minimum(line, last)
+def _find_lines(op: tl.tuple) -> _Lines:
+    graph, line = op.graph, program_lines(op.lines)[:, None]
+    stored = graph.num_rows if op.per_row else graph.num_edges
+    live, listed = line < stored + graph.num_self, line < stored
+    if op.per_row:
+        source = lookup(graph.source_of_row, line, listed)
+        table = tl.where(listed, lookup(graph.type_of_row, line, listed), op.last_table)
     else:
-        table = tl.where(listed, lookup(op.type_of_line, line, listed), last)
+        source, table = lookup(graph.source, line, listed), tl.minimum(line, op.last_table)
+    source = tl.where(listed, source, line - stored + graph.self_offset)
     mean = zeros((op.lines, 1), op.x)
     gap, rstd = mean, mean + 1
     if op.edge_moments is not None:
@@ -92,7 +66,7 @@ def _find_lines(
 
 
 @triton.jit
-def _hidden(op: _Operands, line: _Lines, column: tl.tensor) -> tuple[tl.tensor, ...]:
+def _hidden(op: tl.tuple, line: _Lines, column: tl.tensor) -> tuple[tl.tensor, ...]:
     """`rstd * (P[u] + T[r])`, the CELU's output, and its slope."""
     hidden = load(op.edge_hidden, line.table, column, line.live)
     if op.node_hidden is not None:
@@ -103,17 +77,10 @@ def _hidden(op: _Operands, line: _Lines, column: tl.tensor) -> tuple[tl.tensor, 
     return hidden, tl.where(shifted > 0, shifted, slope - 1), slope
 
 
-@triton.jit(do_not_specialize=_SIZES)
-def _edge_mlp(
-    op: _Operands,
-    out: Matrix,
-    lines: tl.tensor,
-    stored: tl.tensor,
-    self_offset: tl.tensor,
-    last_table: tl.tensor,
-) -> None:
-    line = _find_lines(op, lines, stored, self_offset, last_table)
-    column = tl.program_id(1) * op.columns + tl.arange(0, op.columns)
+@triton.jit
+def _edge_mlp(op: tl.tuple) -> None:
+    """`m = x[u] + W_B z + b_B`, where `z = celu(h + b)` and `h = rstd * (P[u] + T[r])`."""
+    line, column = _find_lines(op), program_columns(op.columns)
     total = zeros((op.lines, op.columns), op.x)
     for first in range(0, op.x.width, op.inner):
         inner = first + tl.arange(0, op.inner)
@@ -123,134 +90,150 @@ def _edge_mlp(
     total += load(op.bias_b, 0, column[None, :], True)
     if op.residual:
         total += load(op.x, line.source, column[None, :], line.live)
-    store(out, line.id, column[None, :], line.live, total)
+    store(op.out, line.id, column[None, :], line.live, total)
 
 
-@triton.jit(do_not_specialize=_SIZES)
-def _edge_mlp_by_line(
-    op: _Operands,
-    grad: Matrix,
-    out: _LineGradients,
-    activations: Matrix,
-    d_biases: Matrix,
-    lines: tl.tensor,
-    stored: tl.tensor,
-    self_offset: tl.tensor,
-    last_table: tl.tensor,
-) -> None:
-    """`d_biases` gets two lines from each program: its shares for `bias_a` and `bias_b`."""
-    line = _find_lines(op, lines, stored, self_offset, last_table)
-    share_at = 2 * tl.program_id(0)
-    along = zeros((op.lines, 1), op.x)  # rstd times its gradient
+@triton.jit
+def _edge_mlp_backward(op: tl.tuple) -> None:
+    """`d_h = (W_B^T d_m) celu'`. Then `P[u]` and `T[r]` each get `rstd d_h`.
+
+    The variance of `[x; a]` gets `-rstd^2 <d_h, h> / 2`, which passes to `x[u]`, beside `d_m`, and
+    to the edge's moments. Each program leaves its sums of `d_h` and `d_m` for the two biases.
+    """
+    line, program = _find_lines(op), tl.program_id(0)
+    own = line.live & (line.id < op.own_lines)
+    along = zeros((op.lines, 1), op.x)
     for start in range(0, op.x.width, op.columns):
         column = start + tl.arange(0, op.columns)[None, :]
         total = zeros((op.lines, op.columns), op.x)
         for first in range(0, op.x.width, op.inner):
             inner = first + tl.arange(0, op.inner)
-            upstream = load(grad, line.id, inner[None, :], line.live)
+            upstream = load(op.grad, line.id, inner[None, :], line.live)
             weight = load(op.weight_b, inner[:, None], column, inner[:, None] < op.x.width)
             total = add_product(total, upstream.to(op.factors), weight.to(op.factors), op.precision)
         hidden, active, slope = _hidden(op, line, column)
         total *= slope
         along += tl.sum(total * hidden, 1, keep_dims=True)
-        store(out.hidden, line.id, column, line.live, total * line.rstd)
-        store(d_biases, share_at, column, True, tl.sum(total, 0, keep_dims=True))
-        if activations is not None:
-            store(activations, line.id, column, line.live, active)
+        store(op.to_hidden, line.id, column, line.live, total * line.rstd)
+        store(op.own_hidden, line.id, column, own, total * line.rstd)
+        store(op.shares, program, column, column < op.x.width, tl.sum(total, 0, keep_dims=True))
+        store(op.activations, line.id, column, line.live, active)
 
     d_variance = along * line.rstd * line.rstd * -0.5
     if op.edge_moments is not None:
         # Columns 2 and 3 are padding, which is summed with the rest.
         part = tl.arange(0, 4)[None, :]
         d_moments = tl.where(part == 0, line.gap * (-2 * op.share), (part == 1).to(line.gap.dtype))
-        store(out.moments, line.id, part, line.live, d_moments * d_variance * (1 - op.share))
+        d_moments *= d_variance * (1 - op.share)
+        store(op.to_moments, line.id, part, line.live, d_moments)
+        store(op.own_moments, line.id, part, own, d_moments)
     for start in range(0, op.x.width, op.columns):
         column = start + tl.arange(0, op.columns)[None, :]
-        d_x = load(grad, line.id, column, line.live)
-        store(d_biases, share_at + 1, column, True, tl.sum(d_x, 0, keep_dims=True))
+        d_x = load(op.grad, line.id, column, line.live)
+        store(op.shares, program, op.x.width + column, True, tl.sum(d_x, 0, keep_dims=True))
         if not op.residual:
             d_x = zeros((op.lines, op.columns), op.x)
         if op.edge_moments is not None:
             centred = load(op.x, line.source, column, line.live) - line.mean
             d_x += (centred + line.gap * (1 - op.share)) * d_variance * (2 * op.share / op.x.width)
-        store(out.x, line.id, column, line.live, d_x)
+        store(op.to_x, line.id, column, line.live, d_x)
 
 
-def _product_dtype(inputs: EdgeMlp) -> torch.dtype:
-    """That of the first linear map. Under autocast it is narrower than that of `x`."""
-    return (inputs.edge_hidden if inputs.node_hidden is None else inputs.node_hidden).dtype
+class _Plan(NamedTuple):
+    forward: Launch
+    column_tiles: int
+    backward: Launch
+    passed: int  # the width of what a line passes back: to x, to P and T, and to the moments
+    sums: MessageSums
 
 
-def _operands(inputs: EdgeMlp, arrays: Arrays, most_columns: int) -> _Operands:
-    x, per_row = inputs.x, inputs.view.lines == PER_ROW
-    width, dtype = x.size(1), _product_dtype(inputs)
-    if dtype == torch.float64:
-        most_columns //= 2
-    return _Operands(
-        **matrices(inputs, 7),
-        source_of_line=arrays.source_of_row if per_row else arrays.source,
-        type_of_line=arrays.type_of_row if per_row else None,
-        share=constant(width / (width + inputs.edge_dim)),
-        residual=constant(inputs.residual),
-        factors=constant(getattr(tl, str(dtype).removeprefix("torch."))),
-        precision=constant(dot_precision(dtype)),
-        lines=constant(32),
-        inner=constant(block(width, 32 if dtype.itemsize == 2 else 16, 16)),
-        columns=constant(block(width, most_columns, 16)),
+@plan
+def _plan(
+    width: int,
+    edge_dim: int,
+    stride: int | None,
+    d_stride: int,
+    normed: bool,
+    residual: bool,
+    lines: int,
+    dtype: torch.dtype,
+    tf32: bool,
+) -> _Plan:
+    """The strides are those of `node_hidden`, if any, and of its gradient."""
+    inputs: dict[str, int | Columns] = dict.fromkeys(EdgeMlp._fields[:7], width)
+    inputs |= {"node_hidden": Columns(width, stride or 0), "edge_moments": 2}
+    constants: dict[str, Any] = {
+        **reading(lines),
+        "share": width / (width + edge_dim),  # of x in [x; a]
+        "residual": residual,
+        "factors": dtype,
+        "precision": dot_precision(dtype, tf32),
+        "lines": _LINES,
+        "inner": block(width, 32 if dtype.itemsize == 2 else 16, 16),
+    }
+    most = 64 if dtype == torch.float64 else 128
+    columns = block(width, most, 16)
+    names = {**inputs, "out": width}, (), ["last_table"], {**constants, "columns": columns}
+    forward = Launch(_edge_mlp, *names, num_stages=2)
+
+    # Side by side, so that one sum by source and one by table line serve all three.
+    passed = 2 * width + 4 * normed
+    outputs: dict[str, Any] = {
+        "grad": width,
+        "to_x": Columns(width, passed),
+        "to_hidden": Columns(width, passed, width),
+        "to_moments": Columns(4 * normed, passed, 2 * width),
+        "own_hidden": width,
+        "own_moments": 2,
+        "activations": width,
+        "shares": 2 * width,
+    }
+    constants["columns"] = block(width, most // 2, 16)
+    sizes = ["last_table", "own_lines"]
+    backward = Launch(_edge_mlp_backward, inputs | outputs, (), sizes, constants, num_stages=2)
+    to_source = Columns(width if stride is None else 2 * width, passed)
+    sums = MessageSums(
+        lines,
+        accumulator(dtype),
+        source=Layout(to_source, width, Columns(width, d_stride)),
+        table=Layout(Columns(passed - width, passed, width), width, 2),
+        shares=Layout(Columns(2 * width, 2 * width), width, width),
     )
+    return _Plan(forward, cdiv(width, columns), backward, passed, sums)
 
 
-def _sizes(inputs: EdgeMlp) -> tuple[int, ...]:
-    view, lines = inputs.view, num_lines(inputs.view)
-    return lines, lines - view.num_self, view.self_offset, inputs.edge_hidden.size(0) - 1
+def _plan_for(inputs: EdgeMlp, d_node_hidden: Tensor | None) -> tuple[_Plan, torch.dtype]:
+    """Products have the dtype of the first linear map, which autocast makes narrower than `x`."""
+    node_hidden, width = inputs.node_hidden, inputs.x.shape[1]
+    stride = None if node_hidden is None else node_hidden.stride()[0]
+    d_stride = width if d_node_hidden is None else d_node_hidden.stride()[0]
+    dtype = (inputs.edge_hidden if node_hidden is None else node_hidden).dtype
+    options = inputs.edge_moments is not None, inputs.residual, inputs.view.lines
+    return _plan(width, inputs.edge_dim, stride, d_stride, *options, dtype, allows_tf32()), dtype
 
 
-def edge_mlp_forward(inputs: EdgeMlp) -> tuple[Tensor, ...]:
-    lines, width = num_lines(inputs.view), inputs.x.size(1)
-    out = inputs.x.new_empty(lines, width)
-    if lines:
-        op = _operands(inputs, unpack(inputs.graph, inputs.view), 128)
-        grid = cdiv(lines, op.lines.value), cdiv(width, op.columns.value)
-        _edge_mlp[grid](op, matrix(out), *_sizes(inputs), num_stages=2)
-    return (out,)
+def forward(inputs: EdgeMlp, out: Tensor) -> None:
+    found, _ = _plan_for(inputs, None)
+    grid = cdiv(out.shape[0], _LINES), found.column_tiles
+    sizes = (inputs.edge_hidden.shape[0] - 1,)
+    found.forward(*grid, (*inputs[:7], out), (), sizes, inputs.graph, inputs.view)
 
 
-def edge_mlp_backward(inputs: EdgeMlp, grads: tuple[Tensor, ...], needs: set[str]) -> Gradients:
-    x, view, (grad,) = inputs.x, inputs.view, grads
-    arrays, (lines, width), wide = unpack(inputs.graph, view), grad.shape, accumulator(x.dtype)
-    op = _operands(inputs, arrays, 64)
-    programs = cdiv(lines, op.lines.value)
-    # Side by side, so that one sum by source and one by type serve all three.
-    normed = inputs.edge_moments is not None
-    packed = x.new_empty(lines, 2 * width + 4 * normed, dtype=wide)
-    activations = None
-    if "weight_b" in needs:
-        activations = x.new_empty(lines, width, dtype=_product_dtype(inputs))
-    d_biases = x.new_empty(programs, 2, width, dtype=wide)
-    if lines:
-        parts = packed.split_with_sizes([width, width, 4 * normed], 1)
-        outputs = _LineGradients(*map(matrix, parts)), matrix(activations)
-        _edge_mlp_by_line[(programs,)](
-            op,
-            matrix(grad),
-            *outputs,
-            matrix(d_biases.flatten(0, 1)),
-            *_sizes(inputs),
-            num_stages=2,
-        )
+def backward(inputs: EdgeMlp, grad: Tensor, into: Gradients) -> None:
+    graph, view, table, (lines, width) = inputs.graph, inputs.view, inputs.edge_hidden, grad.shape
+    d_node_hidden, d_weight = into.get("node_hidden"), into.get("weight_b")
+    d_table = into.get("edge_hidden"), into.get("edge_moments")
+    (found, dtype), programs = _plan_for(inputs, d_node_hidden), cdiv(lines, _LINES)
+    passed = grad.new_empty(lines, found.passed, dtype=accumulator(dtype))
+    shares = passed.new_empty(programs, 2 * width)
+    activations = None if d_weight is None else grad.new_empty(lines, width, dtype=dtype)
+    own, shared = own_lines(view, table)
+    own_table = d_table if own else (None, None)
+    matrices = *inputs[:7], grad, passed, passed, passed, *own_table, activations, shares
+    found.backward(programs, 1, matrices, (), (table.shape[0] - 1, own), graph, view)
 
-    found = {}
-    if activations is not None:
-        found["weight_b"] = grad.to(activations.dtype).T @ activations
-        del activations
-    if needs & {"bias_a", "bias_b"}:
-        found["bias_a"], found["bias_b"] = d_biases.sum(0)
-    if "node_hidden" in needs:
-        by_source = sum_by_source(packed[:, : 2 * width], arrays, view, x)
-        found["x"], found["node_hidden"] = by_source.chunk(2, 1)
-    elif "x" in needs:
-        found["x"] = sum_by_source(packed[:, :width], arrays, view, x)
-    if needs & {"edge_hidden", "edge_moments"}:
-        table = sum_into_table(packed[:, width:], arrays, view, inputs.edge_hidden.size(0))
-        found["edge_hidden"], found["edge_moments"] = table[:, :width], table[:, width : width + 2]
-    return found
+    if d_weight is not None and activations is not None:
+        product_into(d_weight, cast(grad, dtype).T, activations)
+    by_source = sum_of(passed, into.get("x"), d_node_hidden)
+    biases = sum_of(shares, into.get("bias_a"), into.get("bias_b"))
+    found.sums(graph, view, by_source, sum_of(passed, *d_table) if shared else NO_SUM, biases)

@@ -1,55 +1,28 @@
 """Weight folding, in one launch each way. A program's place in the grid gives its role.
 
-With `W = weight_a * gamma`, less each row's mean: rows are hidden units, and the columns are those
-of `x`, then those of an edge vector.
+`W` is `weight_a * gamma`, less each line's mean. Its lines are hidden units, and its columns are
+those of `x`, then those of an edge vector.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..signatures import Fold, Folded, Gradients, accumulator
-from .tiles import (
-    END,
-    add_product,
-    cdiv,
-    constant,
-    dot_precision,
-    load,
-    matrices,
-    matrix,
-    options,
-    store,
-    zeros,
-)
+from ..core.layout import Gradients
+from ..core.precision import cast, product_into
+from ..core.replay import repeated
+from ..core.tape import fixed
+from ..reference.fold import Fold, Folded, with_self_vector
+from .launch import Launch, plan
+from .tiles import add_product, allows_tf32, cdiv, dot_precision, load, options, store, zeros
 
-_BLOCK = tl.constexpr(32)
-_STRIP = tl.constexpr(64)  # columns that a sum along rows takes in one step
-
-
-class _Operands(NamedTuple):
-    weight_a: Any
-    bias_a: Any
-    norm_weight: Any
-    norm_bias: Any
-    weight_query: Any
-    weight_key: Any
-    vectors: Any
-    self_vector: Any
-    width: tl.constexpr
-    edge_in_key: tl.constexpr
-    precision: tl.constexpr
-
-
-class _Gradients(NamedTuple):
-    weight_a: Any
-    norm_weight: Any
-    norm_bias: Any
-    weight_key: Any
-    vectors: Any  # with the self vector's as a last line
-    end: tl.constexpr = END
+_TILE = 32
+_BLOCK = tl.constexpr(_TILE)
+_STRIP = tl.constexpr(64)  # columns that a sum along lines takes in one step
+_INPUTS = Fold._fields[:8]
 
 
 @triton.jit
@@ -63,42 +36,41 @@ def _down(first: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _vectors(op: _Operands, line: tl.tensor, column: tl.tensor, relations: tl.tensor) -> tl.tensor:
+def _vectors(op: tl.tuple, line: tl.tensor, column: tl.tensor) -> tl.tensor:
     """The relations' vectors, then the self vector, and 0 all around."""
-    out = load(op.vectors, line, column, (line < relations) & (column >= 0))
+    out = load(op.vectors, line, column, (line < op.relations) & (column >= 0))
     if op.self_vector is not None:
-        out = tl.where(line == relations, load(op.self_vector, 0, column, column >= 0), out)
+        out = tl.where(line == op.relations, load(op.self_vector, 0, column, column >= 0), out)
     return out
 
 
 @triton.jit
-def _vector_sums(op: _Operands, line: tl.tensor, relations: tl.tensor) -> tl.tensor:
+def _vector_sums(op: tl.tuple, line: tl.tensor) -> tl.tensor:
     total = zeros((_BLOCK, _STRIP), op.vectors)
     for first in range(0, op.vectors.width, _STRIP):
-        total += _vectors(op, line, first + tl.arange(0, _STRIP)[None, :], relations)
+        total += _vectors(op, line, first + tl.arange(0, _STRIP)[None, :])
     return tl.sum(total, 1, keep_dims=True)
 
 
 @triton.jit
-def _row_products(op: _Operands, unit: tl.tensor, vector: tl.tensor) -> tl.tensor:
+def _unit_products(op: tl.tuple, unit: tl.tensor, vector: tl.tensor) -> tl.tensor:
     """`weight_a @ vector` for `[BLOCK, 1]` units; 0 without a vector."""
     total = zeros((_BLOCK, _STRIP), op.weight_a)
     if vector is not None:
         for first in range(0, op.weight_a.width, _STRIP):
             column = first + tl.arange(0, _STRIP)[None, :]
-            total += load(op.weight_a, unit, column, unit < op.width) * load(
-                vector, 0, column, True
-            )
+            weight = load(op.weight_a, unit, column, unit < op.width)
+            total += weight * load(vector, 0, column, True)
     return tl.sum(total, 1, keep_dims=True)
 
 
 @triton.jit
-def _row_means(op: _Operands, unit: tl.tensor) -> tl.tensor:
-    return _row_products(op, unit, op.norm_weight) / op.weight_a.width
+def _unit_means(op: tl.tuple, unit: tl.tensor) -> tl.tensor:
+    return _unit_products(op, unit, op.norm_weight) / op.weight_a.width
 
 
 @triton.jit
-def _folded(op: _Operands, unit: tl.tensor, column: tl.tensor, mean: tl.tensor) -> tl.tensor:
+def _folded(op: tl.tuple, unit: tl.tensor, column: tl.tensor, mean: tl.tensor) -> tl.tensor:
     weight = load(op.weight_a, unit, column, unit < op.width)
     if op.norm_weight is not None:
         weight = weight * load(op.norm_weight, 0, column, True) - mean
@@ -106,193 +78,217 @@ def _folded(op: _Operands, unit: tl.tensor, column: tl.tensor, mean: tl.tensor) 
 
 
 @triton.jit
-def _fold_weights(op: _Operands, out: Folded, unit: tl.tensor) -> None:
-    live, mean = unit < op.width, _row_means(op, unit)
-    bias = load(op.bias_a, 0, unit, True) + _row_products(op, unit, op.norm_bias)
-    store(out.bias, 0, unit, True, bias)
+def _fold_weights(op: tl.tuple, unit: tl.tensor) -> None:
+    live, mean = unit < op.width, _unit_means(op, unit)
+    bias = load(op.bias_a, 0, unit, True) + _unit_products(op, unit, op.norm_bias)
+    store(op.bias, 0, unit, True, bias)
     for first in range(0, op.width, _BLOCK):
         column = _across(first)
-        store(out.node_weight, unit, column, live, _folded(op, unit, column, mean))
-        query = load(op.weight_query, unit, column, live)
-        store(out.node_weight, unit + op.width, column, live, query)
-        store(out.key_weight, unit, column, live, load(op.weight_key, unit, column, live))
+        store(op.node_weight, unit, column, live, _folded(op, unit, column, mean))
+        if op.weight_query is not None:
+            query = load(op.weight_query, unit, column, live)
+            store(op.node_weight, unit + op.width, column, live, query)
+        if op.weight_key is not None:
+            store(op.key_weight, unit, column, live, load(op.weight_key, unit, column, live))
 
 
 @triton.jit
-def _fold_tables(
-    op: _Operands,
-    out: Folded,
-    line: tl.tensor,
-    first_unit: tl.tensor,
-    relations: tl.tensor,
-    lines: tl.tensor,
-) -> None:
-    unit, live = _down(first_unit), line < lines
-    row_mean, mean = _row_means(op, unit), _vector_sums(op, line, relations) / op.vectors.width
+def _fold_tables(op: tl.tuple, line: tl.tensor, first_unit: tl.tensor) -> None:
+    unit, live = _down(first_unit), line < op.lines
+    unit_mean, mean = _unit_means(op, unit), _vector_sums(op, line) / op.vectors.width
     hidden = zeros((_BLOCK, _BLOCK), op.vectors)
     key, squares = hidden, hidden
     for first in range(0, op.vectors.width, _BLOCK):
         column = _across(first)
-        vectors = _vectors(op, line, column, relations)
+        vectors = _vectors(op, line, column)
         centred = tl.where(column < op.vectors.width, vectors - mean, 0.0)
         squares += centred * centred
-        weight = _folded(op, unit, column + op.width, row_mean)
+        weight = _folded(op, unit, column + op.width, unit_mean)
         hidden = add_product(hidden, vectors, tl.trans(weight), op.precision)
-        if op.edge_in_key:
+        if op.edge_key is not None:
             weight = load(op.weight_key, unit, column + op.width, unit < op.width)
             key = add_product(key, vectors, tl.trans(weight), op.precision)
-    store(out.edge_hidden, line, _across(first_unit), live, hidden)
-    if op.edge_in_key:
-        store(out.edge_key, line, _across(first_unit), live, key)
+    store(op.edge_hidden, line, _across(first_unit), live, hidden)
+    store(op.edge_key, line, _across(first_unit), live, key)
     if first_unit == 0:
-        variance = tl.sum(squares, 1, keep_dims=True) / op.vectors.width
-        store(out.edge_moments, line, 0, live, mean)
-        store(out.edge_moments, line, 1, live, variance)
-
-
-@triton.jit(do_not_specialize=["relations", "lines"])
-def _fold(op: _Operands, out: Folded, relations: tl.tensor, lines: tl.tensor) -> None:
-    role, first_unit = tl.program_id(0), tl.program_id(1) * _BLOCK
-    if role == 0:
-        _fold_weights(op, out, _down(first_unit))
-    else:
-        _fold_tables(op, out, _down((role - 1) * _BLOCK), first_unit, relations, lines)
+        store(op.edge_moments, line, 0, live, mean)
+        store(op.edge_moments, line, 1, live, tl.sum(squares, 1, keep_dims=True) / op.vectors.width)
 
 
 @triton.jit
-def _weight_gradients(
-    op: _Operands,
-    grads: Folded,
-    out: _Gradients,
-    column: tl.tensor,
-    relations: tl.tensor,
-    lines: tl.tensor,
-) -> None:
-    """Some columns of `weight_a`, `weight_key` and the norm's parameters."""
+def _fold(op: tl.tuple) -> None:
+    """`[W_x, W_a] = W`, `bias = b_A + W_A beta`, and the tables `W_a a`, moments and `W_Ka a`."""
+    role, first_unit = tl.program_id(0), tl.program_id(1) * _BLOCK
+    if role == 0:
+        _fold_weights(op, _down(first_unit))
+    else:
+        _fold_tables(op, _down((role - 1) * _BLOCK), first_unit)
+
+
+@triton.jit
+def _weight_gradients(op: tl.tuple, column: tl.tensor) -> None:
+    """Some columns of the weights, and of the norm's parameters."""
     d_gamma = zeros((1, _BLOCK), op.weight_a)
     d_beta = d_gamma
     for first_unit in range(0, op.width, _BLOCK):
         unit = _down(first_unit)
         live = unit < op.width
-        d_weight = load(grads.node_weight, unit, column, live)
-        d_key = load(grads.key_weight, unit, column, live)
-        through_table = zeros((1, _BLOCK), op.weight_a)  # the edge columns' part of each row's sum
-        for first in range(0, lines, _BLOCK):
+        if op.weight_query is not None:
+            d_query = load(op.node_weight, unit + op.width, column, live)
+            store(op.d_weight_query, unit, column, live, d_query)
+        d_weight, d_key = load(op.node_weight, unit, column, live), zeros((_BLOCK, _BLOCK), op.bias)
+        if op.weight_key is not None:
+            d_key = load(op.key_weight, unit, column, live)
+        through_table = zeros((1, _BLOCK), op.weight_a)  # the edge columns' part of a unit's sum
+        for first in range(0, op.lines.to(tl.int32), _BLOCK):
             line = _down(first)
-            vectors = _vectors(op, line, column - op.width, relations)
-            d_hidden = load(grads.edge_hidden, line, _across(first_unit), line < lines)
+            vectors = _vectors(op, line, column - op.width)
+            d_hidden = load(op.edge_hidden, line, _across(first_unit), line < op.lines)
             d_weight = add_product(d_weight, tl.trans(d_hidden), vectors, op.precision)
-            if op.edge_in_key:
-                d_table = load(grads.edge_key, line, _across(first_unit), line < lines)
+            if op.edge_key is not None:
+                d_table = load(op.edge_key, line, _across(first_unit), line < op.lines)
                 d_key = add_product(d_key, tl.trans(d_table), vectors, op.precision)
             if op.norm_weight is not None:
-                sums = _vector_sums(op, line, relations)
-                through_table += tl.sum(d_hidden * sums, 0, keep_dims=True)
-        store(out.weight_key, unit, column, live, d_key)
+                through_table += tl.sum(d_hidden * _vector_sums(op, line), 0, keep_dims=True)
+        store(op.d_weight_key, unit, column, live, d_key)
         if op.norm_weight is not None:
             total = zeros((_BLOCK, _STRIP), op.weight_a)
             for first in range(0, op.width, _STRIP):
-                total += load(grads.node_weight, unit, first + tl.arange(0, _STRIP)[None, :], live)
-            row_sum = tl.sum(total, 1, keep_dims=True) + tl.trans(through_table)
-            d_weight -= row_sum / op.weight_a.width
-            weight, d_bias = load(op.weight_a, unit, column, live), load(grads.bias, 0, unit, True)
+                total += load(op.node_weight, unit, first + tl.arange(0, _STRIP)[None, :], live)
+            unit_sum = tl.sum(total, 1, keep_dims=True) + tl.trans(through_table)
+            d_weight -= unit_sum / op.weight_a.width
+            weight, d_bias = load(op.weight_a, unit, column, live), load(op.bias, 0, unit, True)
             d_gamma += tl.sum(d_weight * weight, 0, keep_dims=True)
             d_beta += tl.sum(d_bias * weight, 0, keep_dims=True)
             d_weight *= load(op.norm_weight, 0, column, True)
             d_weight += d_bias * load(op.norm_bias, 0, column, True)
-        store(out.weight_a, unit, column, live, d_weight)
-    if op.norm_weight is not None:
-        store(out.norm_weight, 0, column, True, d_gamma)
-        store(out.norm_bias, 0, column, True, d_beta)
+        store(op.d_weight_a, unit, column, live, d_weight)
+    store(op.d_norm_weight, 0, column, True, d_gamma)
+    store(op.d_norm_bias, 0, column, True, d_beta)
+    store(op.d_bias_a, 0, column, True, load(op.bias, 0, column, True))
 
 
 @triton.jit
-def _vector_gradients(
-    op: _Operands,
-    grads: Folded,
-    out: _Gradients,
-    line: tl.tensor,
-    column: tl.tensor,
-    relations: tl.tensor,
-    lines: tl.tensor,
-) -> None:
-    live = line < lines
-    mean = _vector_sums(op, line, relations) / op.vectors.width
-    centred = _vectors(op, line, column, relations) - mean
-    total = centred * 2 * load(grads.edge_moments, line, 1, live)
-    total = (total + load(grads.edge_moments, line, 0, live)) / op.vectors.width
+def _vector_gradients(op: tl.tuple, line: tl.tensor, column: tl.tensor) -> None:
+    live, total = line < op.lines, zeros((_BLOCK, _BLOCK), op.vectors)
+    if op.edge_moments is not None:
+        centred = _vectors(op, line, column) - _vector_sums(op, line) / op.vectors.width
+        total = centred * 2 * load(op.edge_moments, line, 1, live)
+        total = (total + load(op.edge_moments, line, 0, live)) / op.vectors.width
     for first_unit in range(0, op.width, _BLOCK):
         unit = _down(first_unit)
-        weight = _folded(op, unit, column + op.width, _row_means(op, unit))
-        d_hidden = load(grads.edge_hidden, line, _across(first_unit), live)
+        weight = _folded(op, unit, column + op.width, _unit_means(op, unit))
+        d_hidden = load(op.edge_hidden, line, _across(first_unit), live)
         total = add_product(total, d_hidden, weight, op.precision)
-        if op.edge_in_key:
+        if op.edge_key is not None:
             weight = load(op.weight_key, unit, column + op.width, unit < op.width)
-            d_table = load(grads.edge_key, line, _across(first_unit), live)
+            d_table = load(op.edge_key, line, _across(first_unit), live)
             total = add_product(total, d_table, weight, op.precision)
-    store(out.vectors, line, column, live, total)
+    store(op.d_vectors, line, column, line < op.relations, total)
+    store(op.d_self_vector, line - op.relations, column, line == op.relations, total)
 
 
-@triton.jit(do_not_specialize=["relations", "lines"])
-def _fold_backward(
-    op: _Operands, grads: Folded, out: _Gradients, relations: tl.tensor, lines: tl.tensor
-) -> None:
+@triton.jit
+def _fold_backward(op: tl.tuple) -> None:
+    """`d_W = [d_W_x, sum of d_hidden a^T]`, centred, passes to `weight_a` and `gamma`.
+
+    A vector gets `W_a^T d_hidden + W_Ka^T d_key`, and what its moments pass on. The names of
+    forward's results here hold their gradients.
+    """
     role, first = tl.program_id(0), tl.program_id(1) * _BLOCK
     if role == 0:
-        _weight_gradients(op, grads, out, _across(first), relations, lines)
+        _weight_gradients(op, _across(first))
     elif first < op.vectors.width:
-        line = _down((role - 1) * _BLOCK)
-        _vector_gradients(op, grads, out, line, _across(first), relations, lines)
+        _vector_gradients(op, _down((role - 1) * _BLOCK), _across(first))
 
 
-def _operands(inputs: Fold) -> _Operands:
-    width = inputs.weight_a.size(0)
-    return _Operands(
-        **matrices(inputs),
-        width=constant(width),
-        edge_in_key=constant(inputs.weight_key.size(1) > width),
-        precision=constant(dot_precision(inputs.weight_a.dtype)),
+@plan
+def _plan(
+    width: int, edge_dim: int, key_width: int, dtype: torch.dtype, tf32: bool
+) -> tuple[Launch, Launch]:
+    joined = width + edge_dim
+    widths = joined, width, joined, joined, width, key_width, edge_dim, edge_dim
+    inputs = dict(zip(_INPUTS, widths, strict=True))
+    matrices = inputs | dict.fromkeys(Folded._fields, width) | {"edge_moments": 2}
+    gradients = {f"d_{name}": columns for name, columns in inputs.items()}
+    rest: Any = (
+        (),
+        ("relations", "lines"),
+        {"width": width, "precision": dot_precision(dtype, tf32)},
+    )
+    return (
+        Launch(_fold, matrices, *rest, num_stages=1, **options(8)),
+        Launch(_fold_backward, matrices | gradients, *rest, num_stages=1, **options(8)),
     )
 
 
-def _launch(kernel: Any, inputs: Fold, columns: int, *arguments: Any) -> None:
-    relations, lines = inputs.vectors.size(0), _num_lines(inputs)
-    grid = 1 + cdiv(lines, _BLOCK.value), cdiv(columns, _BLOCK.value)
-    kernel[grid](_operands(inputs), *arguments, relations, lines, num_stages=1, **options(8))
+def _launch(inputs: Fold, folded: Folded, into: Gradients | None) -> None:
+    """With `into` it is backward, and `folded` holds gradients."""
+    weight, key, (relations, edge_dim) = inputs.weight_a, inputs.weight_key, inputs.vectors.shape
+    width, lines = weight.shape[0], relations + (inputs.self_vector is not None)
+    key_width = width if key is None else key.shape[1]
+    forward, backward = _plan(width, edge_dim, key_width, weight.dtype, allows_tf32())
+    roles, sizes = 1 + cdiv(lines, _TILE), (relations, lines)
+    if into is None:
+        forward(roles, cdiv(width, _TILE), (*inputs[:8], *folded), (), sizes)
+    else:
+        matrices = *inputs[:8], *folded, *map(into.get, _INPUTS)
+        backward(roles, cdiv(width + edge_dim, _TILE), matrices, (), sizes)
 
 
-def _num_lines(inputs: Fold) -> int:
-    return inputs.vectors.size(0) + (inputs.self_vector is not None)
+# The kernels suit a short table. A vector for each edge is work for cuBLAS, and the folded weights
+# that it needs are the tables of the unit vectors.
 
 
-def fold_forward(inputs: Fold) -> tuple[Tensor, ...]:
-    weight, lines = inputs.weight_a, _num_lines(inputs)
-    width, wide = weight.size(0), accumulator(weight.dtype)
-    key_lines = lines if inputs.weight_key.size(1) > width else 0
-    out = Folded(
-        node_weight=weight.new_empty(2 * width, width),
-        key_weight=weight.new_empty(width, width),
-        bias=weight.new_empty(width, dtype=wide),
-        edge_hidden=weight.new_empty(lines, width, dtype=wide),
-        edge_moments=weight.new_empty(lines, 2, dtype=wide),
-        edge_key=weight.new_empty(key_lines, width, dtype=wide),
-    )
-    _launch(_fold, inputs, width, Folded._make(map(matrix, out)))
-    return out
+def _of_unit_vectors(inputs: Fold, like: Folded) -> tuple[Fold, Folded, Tensor]:
+    """The inputs with those vectors, `like` with empty tables for them, and the real vectors."""
+    wide, width, edge_dim = like.bias.dtype, like.bias.shape[0], inputs.vectors.shape[1]
+    units = repeated(torch.eye, edge_dim, dtype=wide, device=like.bias.device)
+    hidden = units.new_empty(edge_dim, width)
+    key = None if like.edge_key is None else torch.empty_like(hidden)
+    vectors = with_self_vector(inputs.vectors, inputs.self_vector)
+    tables = like._replace(edge_hidden=hidden, edge_moments=None, edge_key=key)
+    return inputs._replace(vectors=units, self_vector=None), tables, cast(vectors, wide)
 
 
-def fold_backward(inputs: Fold, grads: tuple[Tensor, ...], needs: set[str]) -> Gradients:
-    upstream, (width, columns) = Folded(*grads), inputs.weight_a.shape
-    found = {
-        name: like.new_empty(like.shape)
-        for name in _Gradients._fields[:4]
-        if (like := getattr(inputs, name)) is not None
-    }
-    relations, edge_dim = inputs.vectors.shape
-    found["vectors"] = vectors = inputs.vectors.new_empty(_num_lines(inputs), edge_dim)
-    out = _Gradients(*(matrix(found.get(name)) for name in _Gradients._fields[:-1]))
-    _launch(_fold_backward, inputs, columns, Folded._make(map(matrix, grads)), out)
-    if inputs.self_vector is not None:
-        found["vectors"], found["self_vector"] = vectors[:relations], vectors[relations]
-    # Views, which a registered op knows to copy: it may not return its own input.
-    return found | {"bias_a": upstream.bias[:], "weight_query": upstream.node_weight[width:]}
+def forward(inputs: Fold, out: Folded) -> None:
+    if not inputs.per_edge:
+        return _launch(inputs, out, None)
+    units, weights, vectors = _of_unit_vectors(inputs, out)
+    _launch(units, weights, None)
+    product_into(out.edge_hidden, vectors, weights.edge_hidden)
+    if out.edge_key is not None and weights.edge_key is not None:
+        product_into(out.edge_key, vectors, weights.edge_key)
+    if out.edge_moments is not None and vectors.shape[0]:
+        torch.stack(torch.var_mean(vectors, 1, correction=0)[::-1], 1, out=out.edge_moments)
+
+
+def backward(inputs: Fold, grads: Folded, into: Gradients) -> None:
+    if not inputs.per_edge:
+        return _launch(inputs, grads, into)
+    units, d_weights, vectors = _of_unit_vectors(inputs, grads)
+    product_into(d_weights.edge_hidden, vectors.T, grads.edge_hidden)
+    if d_weights.edge_key is not None and grads.edge_key is not None:
+        product_into(d_weights.edge_key, vectors.T, grads.edge_key)
+    _launch(units, d_weights, {**into, "vectors": None, "self_vector": None})
+
+    d_edges, d_self, edges = into.get("vectors"), into.get("self_vector"), inputs.vectors.shape[0]
+    if d_edges is None and d_self is None:
+        return
+    weights = Folded(*[t if t is None else torch.empty_like(t) for t in d_weights])  # type: ignore[arg-type]
+    _launch(units, weights, None)
+    wanted = slice(edges if d_edges is None else 0, None)
+    vectors, d_vectors = vectors[wanted], torch.empty_like(vectors[wanted])
+    product_into(d_vectors, grads.edge_hidden[wanted], weights.edge_hidden.T)
+    if grads.edge_key is not None and weights.edge_key is not None:
+        product_into(d_vectors, grads.edge_key[wanted], weights.edge_key.T, adds=True)
+    if grads.edge_moments is not None:
+        d_mean, d_variance = grads.edge_moments[wanted].split(1, 1)
+        centred = vectors.sub(vectors.mean(1, keepdim=True))
+        d_vectors.add_(
+            d_mean.addcmul(centred, d_variance, value=2), alpha=1 / fixed(vectors.shape[1])
+        )
+    if d_edges is not None:
+        d_edges.copy_(d_vectors[:edges])
+    if d_self is not None:
+        d_self.copy_(d_vectors[-1])

@@ -1,23 +1,22 @@
 """Softmax within segments: one walk for the statistics, and one to write."""
 
-from typing import Any, NamedTuple
-
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..signatures import Gradients, Softmax
+from ..core.layout import Gradients
+from ..reference.segment_softmax import SegmentSoftmax
+from .launch import Matrix, plan
 from .online import base_of, inverse_of, raise_peak
-from .segments import Span, find_span, split
+from .segments import Span, Walk, own_span, scratch_for, split
 from .tiles import (
-    END,
-    Matrix,
     block,
     cdiv,
     load,
     lookup,
-    matrix,
     options,
+    program_columns,
     program_lines,
     store,
     tile_lines,
@@ -27,22 +26,9 @@ from .tiles import (
 _DEPTH = 4  # members of a segment that are read in one step
 
 
-class _Operands(NamedTuple):
-    src: Any
-    grad: Any  # None in forward
-    out: Any
-    ptr: Any
-    members: Any
-    partial: Any  # three lines for each piece: its peak, sum of weights and of weight * grad
-    merged: Any  # the same for a whole segment, at its first piece
-    end: tl.constexpr = END
-
-
 @triton.jit
-def _members(
-    op: _Operands, span: Span, step: tl.tensor, DEPTH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    offset = step + tl.arange(0, DEPTH)[None, :, None]
+def _members(op: tl.tuple, span: Span, step: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    offset = step + tl.arange(0, op.depth)[None, :, None]
     line, live = span.start + offset, offset < span.length
     if op.members is not None:
         line = lookup(op.members, line, live)
@@ -65,32 +51,24 @@ def _restore(
     return peak, load(src, 3 * piece + 1, column, mask), load(src, 3 * piece + 2, column, mask)
 
 
-@triton.jit(do_not_specialize=["segments", "piece"])
-def _segment_softmax(
-    op: _Operands,
-    segments: tl.tensor,
-    piece: tl.tensor,
-    LINES: tl.constexpr,
-    DEPTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    TAIL: tl.constexpr,
-    WRITE: tl.constexpr,
-) -> None:
-    """`p = softmax(src)`, or with `grad`, `p * (grad - sum(p * grad))`.
+@triton.jit
+def _segment_softmax(op: tl.tuple) -> None:
+    """`p = softmax(src)`, or with `op.grad`, `p * (grad - sum(p * grad))`.
 
-    A tail is visited twice: to measure it, and after the heads, to `WRITE` it.
+    A tail is visited twice: to measure it, and after the heads, to write it. The scratch has three
+    lines for each piece: its peak, its sum of weights, and that of weight * grad. `op.merged` has
+    the same for a whole segment, at its first piece.
     """
-    item = program_lines(LINES)[:, None, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
-    span = find_span(op.ptr, item, segments, segments, 0, piece, TAIL)
+    column = program_columns(op.columns)[None, None, :]
+    span = own_span(op, op.ptr, program_lines(op.lines)[:, None, None])
     steps = tl.max(span.length)
-    if TAIL and WRITE:
+    if op.tail and op.out is not None:
         peak, total, weighted = _restore(op.merged, span.first_piece, column, span.live)
     else:
-        total = zeros((LINES, 1, COLUMNS), op.src)
+        total = zeros((op.lines, 1, op.columns), op.src)
         peak, weighted = total - float("inf"), total
-        for step in range(0, steps, DEPTH):
-            line, live = _members(op, span, step, DEPTH)
+        for step in range(0, steps, op.depth):
+            line, live = _members(op, span, step)
             score = tl.where(live, load(op.src, line, column, live), float("-inf"))
             peak, factor, _ = raise_peak(peak, tl.max(score, 1, keep_dims=True))
             weight = tl.exp(score - base_of(peak))
@@ -98,57 +76,49 @@ def _segment_softmax(
             if op.grad is not None:
                 term = weight * load(op.grad, line, column, live)
                 weighted = weighted * factor + tl.sum(term, 1, keep_dims=True)
-        if TAIL:
-            _save(op.partial, item, column, span.live, (peak, total, weighted))
-        else:
+        if op.tail:
+            _save(op.scratch, span.item, column, span.live, (peak, total, weighted))
+        elif op.scratch is not None:
             for step in range(tl.max(span.pieces)):
-                part = _restore(op.partial, span.first_piece + step, column, step < span.pieces)
+                part = _restore(op.scratch, span.first_piece + step, column, step < span.pieces)
                 peak, factor, share = raise_peak(peak, part[0])
                 total = total * factor + part[1] * share
                 weighted = weighted * factor + part[2] * share
             _save(op.merged, span.first_piece, column, span.pieces > 0, (peak, total, weighted))
-    if WRITE:
+    if op.out is not None:
         base, inverse = base_of(peak), inverse_of(total)
-        for step in range(0, steps, DEPTH):
-            line, live = _members(op, span, step, DEPTH)
+        for step in range(0, steps, op.depth):
+            line, live = _members(op, span, step)
             out = tl.exp(load(op.src, line, column, live) - base) * inverse
             if op.grad is not None:
                 out *= load(op.grad, line, column, live) - weighted * inverse
             store(op.out, line, column, live, out)
 
 
-def _run(inputs: Softmax, grad: Tensor | None) -> Tensor:
-    src, ptr, members, longest = inputs
-    out, (lines, width) = src.new_empty(src.shape), src.shape
-    if not out.numel():
-        return out
-    plan = split(ptr.size(0) - 1, lines, longest, _DEPTH)
-    partial, merged = (plan.scratch(src, 3 * width).view(-1, width) for _ in range(2))
-    operands = _Operands(
-        src=matrix(src),
-        grad=matrix(grad),
-        out=matrix(out),
-        ptr=ptr.contiguous(),
-        members=None if members is None else members.contiguous(),
-        partial=matrix(partial),
-        merged=matrix(merged),
-    )
+@plan
+def _plan(width: int, dtype: torch.dtype) -> Walk:
     columns = block(width, 64)
-    tile = tile_lines(2 * _DEPTH * columns, src.dtype)
-    *tails, heads = plan.launches(tile)
-    for write, launches in ((False, tails), (True, [heads, *tails])):
-        for tail, programs in launches:
-            _segment_softmax[programs, cdiv(width, columns)](
-                operands, plan.segments, plan.piece, tile, _DEPTH, columns, tail, write, **options()
-            )
-    return out
+    tile = tile_lines(2 * _DEPTH * columns, dtype), cdiv(width, columns)
+    matrices = dict.fromkeys(("src", "grad", "scratch", "merged", "out"), width)
+    names = matrices, ["ptr", "members"], (), {"depth": _DEPTH, "columns": columns}
+    return Walk(_segment_softmax, *tile, *names, **options())  # type: ignore[arg-type]
 
 
-def segment_softmax_forward(inputs: Softmax) -> tuple[Tensor, ...]:
-    return (_run(inputs, None),)
+def _run(inputs: SegmentSoftmax, grad: Tensor | None, out: Tensor | None) -> None:
+    src, ptr, members, longest = inputs
+    (lines, width), segments = src.shape, ptr.shape[0] - 1
+    walk, (piece, pieces) = _plan(width, src.dtype), split(lines, longest, _DEPTH)
+    matrices = src, grad, scratch_for(3 * pieces, width, src), scratch_for(3 * pieces, width, src)
+    rest = (ptr, members), (segments, piece)
+    tails = cdiv(pieces, walk.lines), walk.column_tiles
+    walk.tails(*tails, (*matrices, None), *rest)
+    walk.heads(cdiv(segments, walk.lines), walk.column_tiles, (*matrices, out), *rest)
+    walk.tails(*tails, (*matrices, out), *rest)
 
 
-def segment_softmax_backward(
-    inputs: Softmax, grads: tuple[Tensor, ...], needs: set[str]
-) -> Gradients:
-    return {"src": _run(inputs, grads[0])}
+def forward(inputs: SegmentSoftmax, out: Tensor) -> None:
+    _run(inputs, None, out)
+
+
+def backward(inputs: SegmentSoftmax, grad: Tensor, into: Gradients) -> None:
+    _run(inputs, grad, into["src"])

@@ -3,62 +3,88 @@
 A program takes a tile of segments and steps through their members together. A long segment is
 split with no table. With the piece length `L`, its *head* runs from its start to the first
 multiple of `L` that is at least `L` further, and each `[k L, (k + 1) L)` beyond is piece `k` of
-its *tail*. A kernel is launched with `TAIL` to leave piece `k`'s result in line `k` of a scratch
+its *tail*. A kernel is launched with `op.tail` to leave piece `k`'s result in line `k` of a scratch
 matrix, and then without, to walk the heads and merge the pieces in order. So there are no atomics.
+Where no segment is long, the scratch is None, and there is one launch.
 """
 
-import math
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..signatures import accumulator
-from .tiles import cdiv, load, lookup, matrix, store
+from ..core.layout import View
+from ..core.precision import accumulator
+from .launch import Columns, Launch, Matrix, Tensors
+from .tiles import cdiv, load, lookup, store
 
 PIECE = 64  # the shortest piece
 
-
-class Split(NamedTuple):
-    """How some segments are divided among programs."""
-
-    segments: int
-    piece: int
-    pieces: int  # 0 if no segment can have a tail
-
-    def launches(self, lines: int) -> Iterator[tuple[bool, int]]:
-        """`TAIL` and the number of programs, for each launch in order."""
-        if self.pieces:
-            yield True, cdiv(self.pieces, lines)
-        if self.segments:
-            yield False, cdiv(self.segments, lines)
-
-    def scratch(self, like: Tensor, width: int) -> Tensor:
-        return like.new_empty((self.pieces, width), dtype=accumulator(like.dtype))
-
-    def sums(self, out: Tensor | None) -> "Sums | None":
-        return None if out is None else Sums(matrix(out), matrix(self.scratch(out, out.size(1))))
+Split = tuple[int, int]  # the length of a piece, and their number: 0 if no segment has a tail
 
 
-def split(segments: int, members: int, longest: int, stretch: int = 1) -> Split:
-    """The root balances walking a piece against merging them. Cheap walks `stretch` the minimum."""
-    piece = max(PIECE * stretch, math.isqrt(longest))
-    return Split(segments, piece, cdiv(members, piece) if segments and longest > piece else 0)
+def split(members: int, longest: int, stretch: int = 1) -> Split:
+    """About the root of the longest balances walking a piece against merging them.
+
+    Cheap walks `stretch` the minimum.
+    """
+    piece = PIECE * stretch
+    while 2 * piece * piece < longest:
+        piece *= 2
+    return piece, cdiv(members, piece) if longest > piece else 0
 
 
-class Sums(NamedTuple):
-    """A result with a line for each segment, and its scratch."""
+def scratch_for(pieces: int, width: int, like: Any) -> Tensor | None:
+    return like.new_empty(pieces, width, dtype=accumulator(like.dtype)) if pieces else None
 
-    out: Any
-    scratch: Any
+
+class Walk:
+    """A `Launch` over the tails and one over the heads, with `lines` segments in a program.
+
+    The kernel also gets `op.segments`, `op.piece`, `op.lines` and `op.tail`.
+    """
+
+    def __init__(
+        self,
+        kernel: triton.JITFunction,
+        lines: int,
+        column_tiles: int,
+        matrices: Mapping[str, int | Columns],
+        ids: Sequence[str],
+        sizes: Sequence[str],
+        constants: dict[str, Any],
+        **options: Any,
+    ) -> None:
+        self.lines, self.column_tiles = lines, column_tiles
+        names = matrices, ids, ("segments", "piece", *sizes)
+        self.tails, self.heads = (
+            Launch(kernel, *names, {**constants, "lines": lines, "tail": tail}, **options)
+            for tail in (True, False)
+        )
+
+    def __call__(
+        self,
+        segments: int,
+        division: Split,
+        matrices: Tensors,
+        ids: Tensors = (),
+        sizes: tuple[int, ...] = (),
+        graph: Tensor | None = None,
+        view: View | None = None,
+    ) -> None:
+        (piece, pieces), lines, tiles = division, self.lines, self.column_tiles
+        sizes = segments, piece, *sizes
+        if pieces and segments:
+            self.tails(cdiv(pieces, lines), tiles, matrices, ids, sizes, graph, view)
+        self.heads(cdiv(segments, lines), tiles, matrices, ids, sizes, graph, view)
 
 
 class Span(NamedTuple):
     """What each line of a tile walks. All have the shape of `item`."""
 
-    item: tl.tensor  # the segment, or with TAIL the piece
+    item: tl.tensor  # the segment, or in a tail the piece
     live: tl.tensor
     segment: tl.tensor  # valid where live
     start: tl.tensor
@@ -85,6 +111,7 @@ def find_span(
     listed: tl.tensor,
     extra: tl.tensor,
     piece: tl.tensor,
+    scratch: Matrix,
     TAIL: tl.constexpr,
 ) -> Span:
     """`ptr` bounds the first `listed` segments. The rest are empty, but the last has `extra` more.
@@ -101,29 +128,56 @@ def find_span(
             size -= size // 2
     start = _bound(ptr, segment, segments, listed, extra)
     end = _bound(ptr, segment + 1, segments, listed, extra)
-    first_piece = (start + piece - 1) // piece + 1
-    pieces = tl.maximum((end + piece - 1) // piece - first_piece, 0)
-    if TAIL:
-        live = (item >= first_piece) & (item < first_piece + pieces)
-        start, stop = item * piece, (item + 1) * piece
-    else:
-        live = item < segments
-        stop = first_piece * piece
-    length = tl.where(live, tl.minimum(stop, end) - start, 0).to(tl.int32)
+    live, first_piece, pieces = item < segments, item * 0, item * 0
+    if scratch is not None:
+        first_piece = (start + piece - 1) // piece + 1
+        pieces = tl.maximum((end + piece - 1) // piece - first_piece, 0)
+        if TAIL:
+            live = (item >= first_piece) & (item < first_piece + pieces)
+            start = item * piece
+        end = tl.minimum(start + piece if TAIL else first_piece * piece, end)
+    length = tl.where(live, end - start, 0).to(tl.int32)
     pieces = tl.where(live, pieces, 0).to(tl.int32)
     return Span(item, live, segment, start, length, first_piece, pieces)
 
 
 @triton.jit
-def finish_sum(
-    sums: Sums, span: Span, column: tl.tensor, mask: tl.tensor, total: tl.tensor, TAIL: tl.constexpr
-) -> None:
-    """Stores a piece's sum, or a head's sum plus those of its pieces."""
+def own_span(op: tl.tuple, ptr: tl.tensor, item: tl.tensor) -> Span:
+    """For a `Walk` with `op.scratch`, whose segments `ptr` all lists."""
+    return find_span(ptr, item, op.segments, op.segments, 0, op.piece, op.scratch, op.tail)
+
+
+@triton.jit
+def merge_sum(
+    scratch: Matrix,
+    span: Span,
+    column: tl.tensor,
+    mask: tl.tensor,
+    total: tl.tensor,
+    TAIL: tl.constexpr,
+) -> tl.tensor:
+    """Stores a piece's sum, or returns a head's sum plus those of its pieces."""
     if TAIL:
-        store(sums.scratch, span.item, column, span.live & mask, total)
-    else:
+        store(scratch, span.item, column, span.live & mask, total)
+    elif scratch is not None:
         for step in range(tl.max(span.pieces)):
-            total += load(
-                sums.scratch, span.first_piece + step, column, (step < span.pieces) & mask
-            )
-        store(sums.out, span.item, column, span.live & mask, total)
+            total += load(scratch, span.first_piece + step, column, (step < span.pieces) & mask)
+    return total
+
+
+@triton.jit
+def finish_sum(
+    op: tl.tuple,
+    out: Matrix,
+    first: tl.constexpr,
+    span: Span,
+    column: tl.tensor,
+    mask: tl.tensor,
+    total: tl.tensor,
+) -> None:
+    """Completes a sum into `out`, if any. Its pieces use `op.scratch` from column `first` on."""
+    if out is not None:
+        inside = (column < out.width) & mask
+        total = merge_sum(op.scratch, span, first + column, inside, total, op.tail)
+        if not op.tail:
+            store(out, span.item, column, span.live & mask, total)

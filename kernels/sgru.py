@@ -1,21 +1,21 @@
 """The two pointwise stages of the symmetrically gated recurrent unit."""
 
-from typing import Any, NamedTuple
-
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..signatures import NORM_EPS, GatedMix, GatedNorm, Gradients, accumulator
+from ..core.layout import Gradients
+from ..core.precision import NORM_EPS, accumulator
+from ..reference.sgru import GatedMix, GatedNorm
 from .dropout import drop, mask_of
+from .launch import Columns, Launch, Matrix, plan
+from .message_sums import share_sums
 from .tiles import (
-    END,
-    Matrix,
     block,
     cdiv,
     load,
-    matrices,
-    matrix,
+    program_columns,
     program_lines,
     store,
     tile_lines,
@@ -27,37 +27,10 @@ _EPS = tl.constexpr(NORM_EPS)
 _LINES_PER_SHARE = 16  # at least, for each program's share of the norm's parameter gradients
 
 
-class _Norm(NamedTuple):
-    input: Any
-    state: Any
-    gates: Any
-    weight: Any
-    bias: Any
-    mask: Any
-    end: tl.constexpr = END
-
-
-class _Mix(NamedTuple):
-    input: Any
-    state: Any
-    gates: Any
-    update: Any
-
-
-class _NormGradients(NamedTuple):
-    input: Any
-    state: Any
-    gates: Any
-    shares: Any  # two lines for each program: weight and bias
-    end: tl.constexpr = END
-
-
 @triton.jit
-def _normalise(
-    op: _Norm, line: tl.tensor, live: tl.tensor, COLUMNS: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+def _normalise(op: tl.tuple, line: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, ...]:
     """Tiles are `[lines, 2, columns]`: the input, then the state."""
-    half, channel = tl.arange(0, 2)[None, :, None], tl.arange(0, COLUMNS)[None, None, :]
+    half, channel = tl.arange(0, 2)[None, :, None], tl.arange(0, op.columns)[None, None, :]
     column, mask = half * op.input.width + channel, live & (channel < op.input.width)
     joined = tl.where(
         half == 0, load(op.input, line, channel, live), load(op.state, line, channel, live)
@@ -72,120 +45,121 @@ def _normalise(
 
 
 @triton.jit
-def _mean(op: _Norm, tile: tl.tensor) -> tl.tensor:
+def _mean(op: tl.tuple, tile: tl.tensor) -> tl.tensor:
     return tl.sum(tl.sum(tile, 2, keep_dims=True), 1, keep_dims=True) / op.weight.width
 
 
-@triton.jit(do_not_specialize=["lines"])
-def _gated_norm(
-    op: _Norm, out: Matrix, lines: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
+@triton.jit
+def _gated_norm(op: tl.tuple) -> None:
     """`dropout(layer_norm([input; state] * sigmoid(gates)))`."""
-    line = program_lines(LINES)[:, None, None]
-    column, mask, _, _, normed, _ = _normalise(op, line, line < lines, COLUMNS)
-    exists = tl.arange(0, COLUMNS)[None, None, :] < op.input.width
+    line = program_lines(op.lines)[:, None, None]
+    column, mask, _, _, normed, _ = _normalise(op, line, line < op.size)
+    exists = tl.arange(0, op.columns)[None, None, :] < op.input.width
     normed = normed * load(op.weight, 0, column, exists) + load(op.bias, 0, column, exists)
-    store(out, line, column, mask, drop(normed, op.mask, line, column))
+    store(op.out, line, column, mask, drop(normed, op.seed, op.mask, line, column))
 
 
-@triton.jit(do_not_specialize=["lines"])
-def _gated_norm_backward(
-    op: _Norm,
-    grad: Matrix,
-    out: _NormGradients,
-    lines: tl.tensor,
-    LINES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEPS: tl.constexpr,
+@triton.jit
+def _add_into(
+    out: Matrix, earlier: Matrix, line: tl.tensor, at: tl.tensor, mask: tl.tensor, term: tl.tensor
 ) -> None:
-    half, channel = tl.arange(0, 2)[None, :, None], tl.arange(0, COLUMNS)[None, None, :]
+    if out is not None:
+        store(out, line, at, mask, load(earlier, line, at, mask) + term)
+
+
+@triton.jit
+def _gated_norm_backward(op: tl.tuple) -> None:
+    """With `g = gamma * dropout(grad)` and the normed `n`: `rstd * (g - mean(g) - n mean(g n))`.
+
+    That passes through the gate to both factors. Each program leaves its shares for the parameters.
+    """
+    half, channel = tl.arange(0, 2)[None, :, None], tl.arange(0, op.columns)[None, None, :]
     exists, program = channel < op.input.width, tl.program_id(0).to(tl.int64)
     weight = load(op.weight, 0, half * op.input.width + channel, exists)
-    d_weight = zeros((LINES, 2, COLUMNS), op.input)
+    d_weight = zeros((op.lines, 2, op.columns), op.input)
     d_bias = d_weight
-    for step in range(STEPS):
-        line = (program * STEPS + step) * LINES + tl.arange(0, LINES)[:, None, None]
-        live = line < lines
-        column, mask, gate, joined, normed, rstd = _normalise(op, line, live, COLUMNS)
-        upstream = drop(load(grad, line, column, mask), op.mask, line, column)
+    for step in range(op.steps):
+        line = (program * op.steps + step) * op.lines + tl.arange(0, op.lines)[:, None, None]
+        live = line < op.size
+        column, mask, gate, joined, normed, rstd = _normalise(op, line, live)
+        upstream = drop(load(op.grad, line, column, mask), op.seed, op.mask, line, column)
         d_weight += upstream * normed
         d_bias += upstream
         upstream *= weight
         d_joined = (upstream - _mean(op, upstream) - normed * _mean(op, upstream * normed)) * rstd
-        if op.gates is not None:
-            store(out.gates, line, column, mask, d_joined * joined * (1 - gate))
+        store(op.d_gates, line, column, mask, d_joined * joined * (1 - gate))
         both = channel + half * 0
-        store(out.input, line, both, live & (half == 0), d_joined * gate)
-        store(out.state, line, both, live & (half == 1), d_joined * gate)
+        _add_into(op.d_input, op.earlier_input, line, both, live & (half == 0), d_joined * gate)
+        _add_into(op.d_state, op.earlier_state, line, both, live & (half == 1), d_joined * gate)
     at = half * op.input.width + channel
-    store(out.shares, 2 * program, at, exists, tl.sum(d_weight, 0, keep_dims=True))
-    store(out.shares, 2 * program + 1, at, exists, tl.sum(d_bias, 0, keep_dims=True))
+    store(op.shares, program, at, exists, tl.sum(d_weight, 0, keep_dims=True))
+    store(op.shares, program, op.weight.width + at, exists, tl.sum(d_bias, 0, keep_dims=True))
 
 
-def _norm_operands(inputs: GatedNorm) -> _Norm:
-    return _Norm(**matrices(inputs, 5), mask=mask_of(*inputs[5:]))
+def _stride(gates: Tensor | None) -> int:
+    """That of their gradient too. Both may be one half of all four gates."""
+    return 0 if gates is None else gates.stride()[0]
 
 
-def gated_norm_forward(inputs: GatedNorm) -> tuple[Tensor, ...]:
-    (lines, width), dtype = inputs.input.shape, inputs.input.dtype
-    out, columns = inputs.input.new_empty(lines, 2 * width), block(width)
-    if lines:
-        tile = tile_lines(2 * columns, dtype)
-        _gated_norm[(cdiv(lines, tile),)](
-            _norm_operands(inputs),
-            matrix(out),
-            lines,
-            tile,
-            columns,
-            num_warps=warps(2 * columns, dtype),
-        )
-    return (out,)
+@plan
+def _norm_plan(
+    width: int, stride: int, dtype: torch.dtype, dropout: float, stream: int, backward: bool
+) -> tuple[Launch, int]:
+    """Also returns a program's lines."""
+    columns, both = block(width), 2 * width
+    elements = columns * (4 if backward else 2)
+    lines = tile_lines(elements, dtype)
+    steps = cdiv(_LINES_PER_SHARE, lines) if backward else 1
+    matrices: dict[str, int | Columns] = {
+        "input": width,
+        "state": width,
+        "gates": Columns(2 * width, stride),
+    }
+    matrices |= {"weight": both, "bias": both, "grad" if backward else "out": both}
+    if backward:
+        matrices |= dict.fromkeys(("earlier_input", "earlier_state", "d_input", "d_state"), width)
+        matrices |= {"d_gates": Columns(2 * width, stride), "shares": 2 * both}
+    constants = {
+        "mask": mask_of(dropout, stream),
+        "lines": lines,
+        "columns": columns,
+        "steps": steps,
+    }
+    kernel, num_warps = _gated_norm_backward if backward else _gated_norm, warps(elements, dtype)
+    return Launch(
+        kernel, matrices, ["seed"], ["size"], constants, num_warps=num_warps
+    ), lines * steps
 
 
-def _like(inputs: GatedNorm | GatedMix, names: tuple[str, ...]) -> Gradients:
-    tensors = ((name, getattr(inputs, name)) for name in names)
-    return {name: like.new_empty(like.shape) for name, like in tensors if like is not None}
+def norm_forward(inputs: GatedNorm, out: Tensor) -> None:
+    (size, width), dtype = inputs.input.shape, inputs.input.dtype
+    launch, lines = _norm_plan(
+        width, _stride(inputs.gates), dtype, inputs.dropout, inputs.stream, False
+    )
+    launch(cdiv(size, lines), 1, (*inputs[:5], out), (inputs.seed,), (size,))
 
 
-def gated_norm_backward(inputs: GatedNorm, grads: tuple[Tensor, ...], needs: set[str]) -> Gradients:
-    (lines, width), dtype = inputs.input.shape, inputs.input.dtype
-    columns = block(width)
-    tile = tile_lines(4 * columns, dtype)  # twice as much is held as in forward
-    steps = cdiv(_LINES_PER_SHARE, tile)
-    programs = cdiv(lines, tile * steps)
-    names = _NormGradients._fields[:3]
-    found = _like(inputs, names)
-    shares = inputs.input.new_empty(programs, 2, 2 * width, dtype=accumulator(dtype))
-    if lines:
-        out = _NormGradients(*map(matrix, [*map(found.get, names), shares.flatten(0, 1)]))
-        _gated_norm_backward[(programs,)](
-            _norm_operands(inputs),
-            matrix(grads[0]),
-            out,
-            lines,
-            tile,
-            columns,
-            steps,
-            num_warps=warps(4 * columns, dtype),
-        )
-    if needs & {"weight", "bias"}:
-        found["weight"], found["bias"] = shares.sum(0)
-    return found
+def norm_backward(inputs: GatedNorm, grad: Tensor, earlier: Gradients, into: Gradients) -> None:
+    """The gradients of `input` and `state` start from those in `earlier`."""
+    (size, width), dtype = inputs.input.shape, inputs.input.dtype
+    launch, lines = _norm_plan(
+        width, _stride(inputs.gates), dtype, inputs.dropout, inputs.stream, True
+    )
+    shares = grad.new_empty(cdiv(size, lines), 4 * width, dtype=accumulator(dtype))
+    outputs = *map(earlier.get, ("input", "state")), *map(into.get, ("input", "state", "gates"))
+    launch(shares.shape[0], 1, (*inputs[:5], grad, *outputs, shares), (inputs.seed,), (size,))
+    sums = share_sums(2 * width, 2 * width, shares.dtype)
+    sums.of_shares(shares, into.get("weight"), into.get("bias"))
 
 
-@triton.jit(do_not_specialize=["lines"])
-def _gated_mix(
-    op: _Mix,
-    grad: Matrix,
-    out: _Mix,
-    lines: tl.tensor,
-    LINES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Mixes by `softmax(g_i, g_h, 0)` into the matrix `out`; with `grad`, `out` holds gradients."""
-    line = program_lines(LINES)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    mask, second = (line < lines) & (column < op.input.width), column + op.input.width
+@triton.jit
+def _gated_mix(op: tl.tuple) -> None:
+    """`out = w_i i + w_h h + w_u tanh(update)`, where `w = softmax(g_i, g_h, 0)`.
+
+    With `op.grad`, a part gets `grad w`, and its logit `grad w (part - out)`.
+    """
+    line, column = program_lines(op.lines)[:, None], program_columns(op.columns)[None, :]
+    mask, second = (line < op.size) & (column < op.input.width), column + op.input.width
     g_i, g_h = load(op.gates, line, column, mask), load(op.gates, line, second, mask)
     peak = tl.maximum(tl.maximum(g_i, g_h), 0.0)
     w_i, w_h, w_u = tl.exp(g_i - peak), tl.exp(g_h - peak), tl.exp(-peak)
@@ -194,34 +168,38 @@ def _gated_mix(
     i, h = load(op.input, line, column, mask), load(op.state, line, column, mask)
     u = 2 * tl.sigmoid(2 * load(op.update, line, column, mask)) - 1  # tanh
     mixed = w_i * i + w_h * h + w_u * u
-    if grad is None:
-        store(out, line, column, mask, mixed)
-    else:
-        upstream = load(grad, line, column, mask)
-        store(out.input, line, column, mask, upstream * w_i)
-        store(out.state, line, column, mask, upstream * w_h)
-        store(out.gates, line, column, mask, upstream * w_i * (i - mixed))
-        store(out.gates, line, second, mask, upstream * w_h * (h - mixed))
-        store(out.update, line, column, mask, upstream * w_u * (1 - u * u))
+    store(op.out, line, column, mask, mixed)
+    if op.grad is not None:
+        upstream = load(op.grad, line, column, mask)
+        store(op.d_input, line, column, mask, upstream * w_i)
+        store(op.d_state, line, column, mask, upstream * w_h)
+        store(op.d_gates, line, column, mask, upstream * w_i * (i - mixed))
+        store(op.d_gates, line, second, mask, upstream * w_h * (h - mixed))
+        store(op.d_update, line, column, mask, upstream * w_u * (1 - u * u))
 
 
-def _mix(inputs: GatedMix, grad: Tensor | None, out: Matrix | _Mix | None) -> None:
-    lines, width = inputs.input.shape
-    if lines:
-        columns = block(width, 128)
-        tile = tile_lines(2 * columns, inputs.input.dtype)
-        _gated_mix[cdiv(lines, tile), cdiv(width, columns)](
-            _Mix._make(map(matrix, inputs)), matrix(grad), out, lines, tile, columns
-        )
+@plan
+def _mix_plan(width: int, stride: int, dtype: torch.dtype) -> tuple[Launch, int, int]:
+    columns = block(width, 128)
+    lines = tile_lines(2 * columns, dtype)
+    inputs = dict(
+        zip(GatedMix._fields, (width, width, Columns(2 * width, stride), width), strict=True)
+    )
+    matrices = inputs | {"out": width, "grad": width} | {f"d_{k}": v for k, v in inputs.items()}
+    launch = Launch(_gated_mix, matrices, (), ["size"], {"lines": lines, "columns": columns})  # type: ignore[arg-type]
+    return launch, lines, cdiv(width, columns)
 
 
-def gated_mix_forward(inputs: GatedMix) -> tuple[Tensor, ...]:
-    out = inputs.input.new_empty(inputs.input.shape)
-    _mix(inputs, None, matrix(out))
-    return (out,)
+def _mix(inputs: GatedMix, out: Tensor | None, grad: Tensor | None, into: Gradients) -> None:
+    size, width = inputs.input.shape
+    launch, lines, tiles = _mix_plan(width, _stride(inputs.gates), inputs.input.dtype)
+    matrices = *inputs, out, grad, *map(into.get, GatedMix._fields)
+    launch(cdiv(size, lines), tiles, matrices, (), (size,))
 
 
-def gated_mix_backward(inputs: GatedMix, grads: tuple[Tensor, ...], needs: set[str]) -> Gradients:
-    found = _like(inputs, GatedMix._fields)
-    _mix(inputs, grads[0], _Mix._make(map(matrix, found.values())))
-    return found
+def mix_forward(inputs: GatedMix, out: Tensor) -> None:
+    _mix(inputs, out, None, {})
+
+
+def mix_backward(inputs: GatedMix, grad: Tensor, into: Gradients) -> None:
+    _mix(inputs, None, grad, into)

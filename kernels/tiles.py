@@ -1,58 +1,21 @@
-"""How every kernel reads and writes matrices, and how large its tiles are.
+"""How every kernel reads and writes matrices, and how large its tiles are."""
 
-A width or stride is a compile-time constant, which is what lets loads be 16 bytes wide at widths
-such as 300. A size that changes with the batch is a `do_not_specialize` argument, and never part
-of a tuple: Triton specialises on every integer in one. No tuple may have a field named `values` or
-`type`: once compiled, those are attributes of the tuple itself.
-"""
-
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+
+from ..core.private import matmul_precision
+from ..core.replay import looked_up
+from .launch import Matrix
 
 TILE = 2048  # float32 elements in a tile: 16 for each thread of four warps
 MOST_LINES = 64  # in a tile
 
-# Equal constants are one object, which a launch compares faster.
-constant = functools.lru_cache(maxsize=1024, typed=True)(tl.constexpr)
-
-# A tuple that holds both tuples and other things, such as None, must end with a constant: Triton
-# 3.6 forgets the constants of any inner tuple after the last one. This one means nothing.
-END = constant(0)
-
-
-class Matrix(NamedTuple):
-    data: Any
-    width: tl.constexpr
-    stride: tl.constexpr
-    step: tl.constexpr  # between columns: 1, or 0 where they are expanded
-
-
-def matrix(tensor: Tensor | None) -> Matrix | None:
-    """A vector is one line. Copies only if the columns are apart."""
-    if tensor is None:
-        return None
-    if tensor.dim() == 1:
-        tensor = tensor.unsqueeze(0)
-    (lines, width), (stride, step) = tensor.shape, tensor.stride()
-    if width > 1 and step > 1:
-        tensor, stride, step = tensor.contiguous(), width, 1
-    if lines < 2:  # any stride is valid, and each would be compiled
-        stride = width
-    return Matrix(tensor, constant(width), constant(stride), constant(step if width > 1 else 1))
-
-
-def matrices(inputs: Any, count: int | None = None) -> dict[str, Any]:
-    """The first `count` fields of a named tuple, by name."""
-    return {name: matrix(getattr(inputs, name)) for name in inputs._fields[:count]}
-
 
 def cdiv(size: int, block: int) -> int:
-    return -(-size // block)
+    return (size + (block - 1)) // block
 
 
 def block(size: int, most: int = 2**20, least: int = 1) -> int:
@@ -74,22 +37,31 @@ def warps(elements: int, dtype: torch.dtype) -> int:
     return block(4 * elements // tile_size(dtype), 16, 4)
 
 
-def options(num_warps: int = 4) -> dict[str, int]:
+def options(num_warps: int = 4) -> dict[str, Any]:
     """Launch options. Told no limit on registers, ptxas spills a few to fit one more program."""
     if torch.version.hip:
         return {"num_warps": num_warps}
     return {"num_warps": num_warps, "maxnreg": min(255, 2048 // num_warps)}
 
 
-def dot_precision(dtype: torch.dtype) -> str:
-    allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if allowed and dtype != torch.float64 else "ieee"
+def allows_tf32() -> bool:
+    return looked_up(matmul_precision, "cuda", "matmul") == "tf32"
+
+
+def dot_precision(dtype: torch.dtype, tf32: bool) -> str:
+    return "tf32" if tf32 and dtype != torch.float64 else "ieee"
 
 
 @triton.jit
 def program_lines(LINES: tl.constexpr) -> tl.tensor:
     """This program's share of the grid's first axis, in 64 bits."""
     return tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)
+
+
+@triton.jit
+def program_columns(COLUMNS: tl.constexpr) -> tl.tensor:
+    """Its share of the second axis."""
+    return tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
 
 
 @triton.jit
@@ -105,7 +77,7 @@ def zeros(shape: tl.constexpr, like: Matrix) -> tl.tensor:
 @triton.jit
 def load(src: Matrix, line: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """`src[line, column]` in the accumulator's dtype; 0 where masked or beyond the width."""
-    address = src.data + tl.cast(line, tl.int64) * src.stride + column * src.step
+    address = src.data + src.first + tl.cast(line, tl.int64) * src.stride + column
     out = tl.load(address, (column < src.width) & mask, 0.0)
     if src.data.dtype.element_ty != tl.float64:
         out = out.to(tl.float32)
@@ -116,8 +88,10 @@ def load(src: Matrix, line: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl
 def store(
     out: Matrix, line: tl.tensor, column: tl.tensor, mask: tl.tensor, value: tl.tensor
 ) -> None:
-    address = out.data + tl.cast(line, tl.int64) * out.stride + column
-    tl.store(address, value.to(out.data.dtype.element_ty), (column < out.width) & mask)
+    """Where `out` is None nothing is stored, and the compiler drops the work on `value`."""
+    if out is not None:
+        address = out.data + out.first + tl.cast(line, tl.int64) * out.stride + column
+        tl.store(address, value.to(out.data.dtype.element_ty), (column < out.width) & mask)
 
 
 @triton.jit

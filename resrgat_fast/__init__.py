@@ -5,17 +5,17 @@ import torch
 from . import reference
 from .backends import available_backends, backend_for, use_backend
 from .collate import Collate
+from .functional.edge_mlp import edge_mlp
+from .functional.khop import khop_propagate, khop_propagate_types
+from .functional.segment_attention import segment_attention
+from .functional.segment_softmax import scatter_softmax, segment_softmax
 from .graph import Graph
 from .hop_index import HopIndex
 from .nn.accelerate import accelerate
 from .nn.admpe import ADMPEConv
-from .nn.pyg_layers import GATConv, GATv2Conv, TransformerConv
+from .nn.pyg_layers import DROP_INS, GATConv, GATv2Conv, TransformerConv
 from .nn.resrgat import ResRGAT, ResRGATConv
 from .nn.sgru import SGRU
-from .ops.edge_mlp import edge_mlp
-from .ops.khop import khop_propagate, khop_propagate_types
-from .ops.segment_attention import segment_attention
-from .ops.segment_softmax import scatter_softmax, segment_softmax
 from .transforms import AddDistanceEdges
 
 __version__ = "0.1.0"
@@ -43,6 +43,9 @@ __all__ = [
     "segment_softmax",
     "use_backend",
 ]
+# Every drop-in is exported. The imports above are for editors.
+globals().update({layer.__name__: layer for layer in DROP_INS.values()})
+__all__ += sorted({layer.__name__ for layer in DROP_INS.values()} - set(__all__))
 
 # `reference.<op>` is the public op, pinned to plain PyTorch.
 for _op in (

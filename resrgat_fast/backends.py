@@ -2,18 +2,23 @@
 
 import contextlib
 import functools
-import importlib
 import importlib.util
-import os
 import threading
 import warnings
 from collections.abc import Iterator
-from types import ModuleType
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
+from torch import Tensor
 
-from .checks import is_exporting
+from . import cpu
+from .core.private import needs_standard_ops
 from .cpu.extension import LOAD_ERROR
+
+if TYPE_CHECKING:
+    from . import kernels
+
+Launchers: TypeAlias = "type[cpu.Launchers] | type[kernels.Launchers]"
 
 NAMES = ("reference", "cpu", "triton")
 
@@ -25,23 +30,56 @@ class _Choice(threading.local):
 
 _choice = _Choice()
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
-_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 if LOAD_ERROR is not None:
     warnings.warn(f"resrgat_fast runs the slower reference on the CPU: {LOAD_ERROR}", stacklevel=2)
+
+
+@functools.cache
+def launchers(name: str) -> Launchers:
+    """Those of a kernel backend. Triton is first imported here."""
+    if name == "cpu":
+        return cpu.Launchers
+    from . import kernels
+
+    return kernels.Launchers
+
+
+def _why_not_triton(device: torch.device | None) -> str | None:
+    """Without a device, it asks of the one that Triton would use."""
+    if not _HAS_TRITON:
+        return "Triton is not installed"
+    try:
+        from .kernels.probe import probe
+
+        return probe(device)
+    except Exception as error:  # a missing compiler, header or driver can raise anything
+        return f"Triton cannot run here ({type(error).__name__}: {error})"
+
+
+_triton_refusals: dict[torch.device, str | None] = {}
+
+
+@torch.compiler.assume_constant_result
+def _triton_refusal(device: torch.device) -> str | None:
+    """Asked once for each GPU, since the answer takes a compilation."""
+    if device in _triton_refusals:
+        return _triton_refusals[device]
+    reason = _why_not_triton(device)
+    if reason is None or device.type == "cuda":  # a driver for the CPU may yet be installed
+        _triton_refusals[device] = reason
+    if reason is not None and device.type == "cuda" and _HAS_TRITON:
+        warnings.warn(f"resrgat_fast runs the slower reference on {device}: {reason}", stacklevel=2)
+    return reason
 
 
 def why_unavailable(name: str) -> str | None:
     """The reason that a backend cannot run here, or None if it can."""
     if name not in NAMES:
         raise ValueError(f"backend must be one of {NAMES}, got {name!r}")
-    if name == "cpu":
-        return LOAD_ERROR
-    if name == "triton" and not _HAS_TRITON:
-        return "Triton is not installed"
-    if name == "triton" and not (_INTERPRETED or torch.cuda.is_available()):
-        return "there is no GPU, and TRITON_INTERPRET=1 is not set"
-    return None
+    if name == "triton":
+        return None if None in _triton_refusals.values() else _why_not_triton(None)
+    return LOAD_ERROR if name == "cpu" else None
 
 
 def available_backends() -> list[str]:
@@ -60,27 +98,28 @@ def use_backend(name: str) -> Iterator[None]:
         _choice.name = previous
 
 
-def needs_plain_pytorch() -> bool:
-    """Whether export, tracing or a `torch.func` transform must see standard ops only."""
-    return is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+def backend_of(tensor: Tensor) -> str:
+    """The backend that a call on `tensor` uses."""
+    return _choose(tensor.device, tensor.is_cpu)
 
 
 def backend_for(device: torch.device | str) -> str:
     """The backend that a call on `device` would use now."""
-    kind = (torch.device(device) if isinstance(device, str) else device).type
+    device = torch.device(device)
+    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
+    return _choose(device, device.type == "cpu")
+
+
+def _choose(device: torch.device, on_cpu: bool) -> str:
     name = _choice.name
-    if name == "reference" or kind == "meta" or needs_plain_pytorch():
+    if name == "reference" or needs_standard_ops():
         return "reference"
-    if name is None:
-        if kind == "cpu" and LOAD_ERROR is None:
-            return "cpu"
-        return "triton" if kind == "cuda" and _HAS_TRITON else "reference"
-    if kind == ("cpu" if name == "cpu" else "cuda") or (name == "triton" and _INTERPRETED):
-        return name
-    raise ValueError(f"backend {name!r} cannot run tensors on device {device}")
-
-
-@functools.cache
-def kernels(name: str) -> ModuleType:
-    """The launchers of a kernel backend. Triton is first imported here."""
-    return importlib.import_module(".cpu.api" if name == "cpu" else ".kernels", __package__)
+    if on_cpu and name != "triton":
+        return "cpu" if LOAD_ERROR is None else "reference"
+    reason = "it has kernels for the CPU alone" if name == "cpu" else _triton_refusal(device)
+    if reason is None:
+        return "triton"
+    if name is None or device.type == "meta":
+        return "reference"
+    raise ValueError(f"backend {name!r} cannot run tensors on device {device}: {reason}")

@@ -11,11 +11,29 @@ from torch import Tensor, nn
 import resrgat_fast as rf
 
 from .backends import NAMES, why_unavailable
+from .nn.pyg_layers import DROP_INS, DropIn
 
-NODES, EDGES, RELATIONS, HOPS, HEADS, WIDTH = 9, 31, 3, 3, 2, 10
-# Of the largest error, over the largest expected value.
-TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4}
-_ROW = "{:<10} {:<21} {:>9} {:>9}  {:<9}  {}"
+RELATIONS, HOPS, HEADS = 3, 3, 2
+
+
+class Setting(NamedTuple):
+    """Every op is run in each of these. Lines of 32 channels are read 16 bytes at a time."""
+
+    dtype: torch.dtype
+    nodes: int
+    edges: int
+    width: int
+    hub: int  # edges into one node, and as many out of another
+    tolerance: float  # of the largest error, over the largest expected value
+
+
+SETTINGS = (
+    Setting(torch.float64, 9, 31, 10, 0, 1e-9),  # also against finite differences
+    Setting(torch.float32, 40, 1200, 32, 560, 1e-4),
+    Setting(torch.bfloat16, 40, 1200, 32, 560, 8e-2),
+    Setting(torch.float16, 70, 150, 32, 0, 1e-2),
+)
+_ROW = "{:<10} {:<21}" + " {:>9}" * len(SETTINGS) + "  {:<9}  {}"
 
 
 class Problem(NamedTuple):
@@ -29,29 +47,46 @@ def _op(call: Callable[..., Any], *shapes: tuple[int, ...]) -> Problem:
     return Problem(call, [torch.randn(shape) for shape in shapes])
 
 
-def _layer(layer: nn.Module, arguments: Callable[..., Any], *lines: int) -> Problem:
+def _layer(layer: nn.Module, call: Callable[..., Any], *shapes: tuple[int, ...]) -> Problem:
+    """`call` gets a function that runs the layer, then the index and the features."""
     parameters = dict(layer.named_parameters())
 
-    def call(index: rf.HopIndex, *tensors: Tensor) -> Tensor:
-        state = dict(zip(parameters, tensors[len(lines) :], strict=True))
-        return torch.func.functional_call(layer, state, arguments(index, *tensors[: len(lines)]))
+    def run(index: rf.HopIndex, *tensors: Tensor) -> Tensor:
+        state = dict(zip(parameters, tensors[len(shapes) :], strict=True))
 
-    return Problem(call, [*(torch.randn(n, WIDTH) for n in lines), *parameters.values()])
+        def bound(*args: Any, **kwargs: Any) -> Tensor:
+            return torch.func.functional_call(layer, state, args, kwargs)
+
+        return call(bound, index, *tensors[: len(shapes)])
+
+    return Problem(run, [*map(torch.randn, shapes), *parameters.values()])
 
 
 def _edge_mlp(index: rf.HopIndex, x: Tensor, gain: Tensor, shift: Tensor, *rest: Tensor) -> Tensor:
     return rf.edge_mlp(x, index, *rest, norm_weight=gain, norm_bias=shift)
 
 
-def _problems() -> dict[str, Problem]:
-    nodes, edges, types = (NODES, WIDTH), (EDGES, WIDTH), (RELATIONS, WIDTH)
-    heads, weights = (NODES, HEADS, WIDTH), (RELATIONS, HOPS)
-    norm = [(2 * WIDTH,)] * 2
-    mlp = [(WIDTH, 2 * WIDTH), (WIDTH,), (WIDTH, WIDTH), (WIDTH,)]
-    conv = rf.ResRGATConv(WIDTH, HEADS, RELATIONS, dropout=0.2, attention_dropout=0.2)
-    stack = rf.ResRGAT(WIDTH, 1, 2, heads=HEADS, edge_dim=WIDTH, input_dropout=0.2)
-    admpe = rf.ADMPEConv(WIDTH, RELATIONS, WIDTH, max_hops=HOPS, init_hops=2.5)
-    problems = {
+def _drop_in(kind: type[DropIn], nodes: tuple[int, int], edges: tuple[int, int]) -> Problem:
+    """From raw edges."""
+
+    def call(layer: Callable[..., Tensor], index: rf.HopIndex, x: Tensor, attr: Tensor) -> Tensor:
+        data = {"edge_attr": attr, "edge_type": index.graph.edge_type}
+        return layer(x, index.graph.edge_index, **{name: data[name] for name in kind.edge_data})
+
+    return _layer(kind(**kind.example(nodes[1], HEADS, edges[1], RELATIONS)), call, nodes, edges)
+
+
+def _problems(setting: Setting) -> dict[str, Problem]:
+    torch.manual_seed(0)
+    width = setting.width
+    nodes, edges, types = (setting.nodes, width), (setting.edges, width), (RELATIONS, width)
+    heads, weights = (setting.nodes, HEADS, width // HEADS), (RELATIONS, HOPS)
+    norm = [(2 * width,)] * 2
+    mlp = [(width, 2 * width), (width,), (width, width), (width,)]
+    conv = rf.ResRGATConv(width, HEADS, RELATIONS, dropout=0.2, attention_dropout=0.2)
+    stack = rf.ResRGAT(width, 1, 2, heads=HEADS, edge_dim=width, input_dropout=0.2)
+    admpe = rf.ADMPEConv(width, RELATIONS, width, max_hops=HOPS, init_hops=2.5)
+    return {
         "segment_softmax": _op(lambda index, src: rf.segment_softmax(src, index.graph), edges),
         "scatter_softmax": _op(
             lambda index, src: rf.scatter_softmax(src, index.graph.edge_index[1], 0), edges
@@ -64,63 +99,68 @@ def _problems() -> dict[str, Problem]:
         "khop_propagate_types": _op(
             lambda index, v, w: rf.khop_propagate_types(v, w, index), types, weights
         ),
-        "SGRU": _layer(rf.SGRU(WIDTH, 0.2), lambda index, i, h: (i, h), NODES, NODES),
-        "ResRGATConv": _layer(conv, lambda index, x: (x, index), NODES),
-        "ResRGAT": _layer(stack, lambda index, x, a: (x, index, None, a), NODES, EDGES),
-        "ADMPEConv": _layer(admpe, lambda index, x, a: (x, index, None, a), NODES, EDGES),
+        "SGRU": _layer(rf.SGRU(width, 0.2), lambda run, index, i, h: run(i, h), nodes, nodes),
+        "ResRGATConv": _layer(conv, lambda run, index, x: run(x, index), nodes),
+        "ResRGAT": _layer(stack, lambda run, index, x, a: run(x, index, None, a), nodes, edges),
+        "ADMPEConv": _layer(admpe, lambda run, index, x, a: run(x, index, None, a), nodes, edges),
+        **{kind.__name__: _drop_in(kind, nodes, edges) for kind in DROP_INS.values()},
     }
-    for kind in (rf.TransformerConv, rf.GATConv, rf.GATv2Conv):
-        layer = kind(WIDTH, WIDTH, HEADS, edge_dim=WIDTH, dropout=0.2)
-        problems[kind.__name__] = _layer(layer, lambda index, x, a: (x, index, a), NODES, EDGES)
-    return problems
 
 
-def _as_function(problem: Problem, device: str) -> Callable[[Tensor], Tensor]:
+def _as_function(problem: Problem, setting: Setting, device: str) -> Callable[[Tensor], Tensor]:
     """A function of all inputs joined into one vector, with one graph and one dropout mask."""
     torch.manual_seed(0)
-    edges = torch.randint(NODES, (2, EDGES)), torch.randint(RELATIONS, (EDGES,))
-    index = rf.HopIndex(edges[0].to(device), edges[1].to(device), NODES, HOPS)
+    edges, hub = torch.randint(setting.nodes, (2, setting.edges)), setting.hub
+    types = torch.randint(RELATIONS, (setting.edges,))
+    edges[1, :hub], edges[0, hub : 2 * hub] = 0, 1
+    index = rf.HopIndex(edges.to(device), types.to(device), setting.nodes, HOPS)
 
     def function(vector: Tensor) -> Tensor:
         parts = vector.split([tensor.numel() for tensor in problem.tensors])
-        tensors = [part.view_as(like) for part, like in zip(parts, problem.tensors, strict=True)]
+        pairs = zip(parts, problem.tensors, strict=True)
         torch.manual_seed(0)
-        return problem.call(index, *tensors)
+        return problem.call(index, *(part.view_as(like).clone() for part, like in pairs))
 
     return function
 
 
 def _results(function: Callable[[Tensor], Tensor], vector: Tensor) -> tuple[Tensor, Tensor]:
     out = function(vector)
-    return out.detach(), torch.autograd.grad(out, vector, out.detach().sin())[0]
+    pattern = (torch.arange(out.numel(), device=out.device) * 7 % 11 - 5) / 4
+    return out.detach(), torch.autograd.grad(out, vector, pattern.view_as(out).to(out))[0]
 
 
-def _measure(problem: Problem, backend: str, device: str) -> tuple[list[float], bool]:
-    """The error in each dtype, and whether the gradient agrees with finite differences."""
+def _measure(problem: Problem, setting: Setting, backend: str, device: str) -> tuple[float, bool]:
+    """The error, and in float64, whether the gradient agrees with finite differences."""
     vector = torch.cat([tensor.detach().flatten() for tensor in problem.tensors])
-    vector = vector.to(device, torch.float64).requires_grad_()
+    if setting.dtype == torch.float16:  # exact sums, which rounding cannot move across a kink
+        vector = (vector * 16).round() / 16
+    vector = vector.to(device, setting.dtype).requires_grad_()
     with rf.use_backend("reference"):
-        expected = _results(_as_function(problem, device), vector)
+        expected = _results(_as_function(problem, setting, device), vector.double())
     with rf.use_backend(backend):
-        function, errors = _as_function(problem, device), []
-        for dtype in TOLERANCE:
-            pairs = zip(_results(function, vector.to(dtype)), expected, strict=True)
-            shares = [(found - truth).abs().max() / truth.abs().max() for found, truth in pairs]
-            errors.append(torch.stack(shares).max().item())
-        options = {"fast_mode": True, "check_undefined_grad": False, "raise_exception": False}
-        return errors, torch.autograd.gradcheck(function, vector, **options)  # type: ignore[arg-type]
+        function = _as_function(problem, setting, device)
+        pairs = zip(_results(function, vector), expected, strict=True)
+        shares = [(found - truth).abs().max() / truth.abs().max() for found, truth in pairs]
+        options: Any = {"fast_mode": True, "check_undefined_grad": False, "raise_exception": False}
+        smooth = vector.dtype != torch.float64 or torch.autograd.gradcheck(
+            function, vector, **options
+        )
+    return torch.stack(shares).max().item(), smooth
 
 
-def _report(name: str, problem: Problem, backend: str, device: str) -> bool:
+def _report(name: str, problems: list[Problem], backend: str, device: str) -> bool:
     try:
-        errors, smooth = _measure(problem, backend, device)
+        pairs = zip(problems, SETTINGS, strict=True)
+        errors, smooths = zip(*(_measure(*pair, backend, device) for pair in pairs), strict=True)
     except Exception as error:  # one kernel that cannot run should not hide the other rows
-        print(_ROW.format(backend, name, "", "", "", f"FAILED: {type(error).__name__}: {error}"))
+        blanks = [""] * (len(SETTINGS) + 1)
+        print(_ROW.format(backend, name, *blanks, f"FAILED: {type(error).__name__}: {error}"))
         return False
-    close = all(error <= limit for error, limit in zip(errors, TOLERANCE.values(), strict=True))
-    verdicts = ("ok" if passed else "FAILED" for passed in (smooth, smooth and close))
+    close = all(error <= setting.tolerance for error, setting in zip(errors, SETTINGS, strict=True))
+    verdicts = ("ok" if passed else "FAILED" for passed in (all(smooths), all(smooths) and close))
     print(_ROW.format(backend, name, *(f"{error:.1e}" for error in errors), *verdicts), flush=True)
-    return smooth and close
+    return all(smooths) and close
 
 
 def _describe_machine() -> None:
@@ -131,7 +171,7 @@ def _describe_machine() -> None:
             f"{package} {found.version}" for found in importlib.metadata.distributions(name=package)
         ][:1]
     print(", ".join(versions))
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "Triton's interpreter"
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "Triton on the CPU"
     cpu = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} thread(s)"
     for backend, where in zip(NAMES, ("plain PyTorch", cpu, gpu), strict=True):
         reason = why_unavailable(backend)
@@ -142,11 +182,12 @@ def check() -> bool:
     """Prints a report, and returns whether every usable backend agrees with the reference."""
     _describe_machine()
     print("\nLargest relative error of outputs and gradients, against the float64 reference:\n")
-    print(_ROW.format("backend", "op", "float64", "float32", "gradcheck", "result"))
-    torch.manual_seed(0)
-    problems, passed = _problems(), []
+    dtypes = (str(setting.dtype).removeprefix("torch.") for setting in SETTINGS)
+    print(_ROW.format("backend", "op", *dtypes, "gradcheck", "result"))
+    problems, passed = list(map(_problems, SETTINGS)), []
     for backend in rf.available_backends():
         device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
-        passed += [_report(name, problem, backend, device) for name, problem in problems.items()]
+        for name in problems[0]:
+            passed.append(_report(name, [each[name] for each in problems], backend, device))
     print(f"\n{sum(passed)} of {len(passed)} checks passed.")
     return all(passed)

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import check_count, check_device, check_indices, check_range, is_exporting
-from .layout import MAX_ITEMS, MAX_TYPES, View
+from .core.arguments import check_count, check_device, check_indices, check_range
+from .core.layout import MAX_ITEMS, MAX_TYPES, View
+from .core.private import is_exporting
 from .ops.prepare import prepare
-from .reference.edges import stored_edges
+from .reference.edges import SOURCES, TARGETS, TYPES, of_each_edge
 
 FORMAT_VERSION = 1
 
@@ -34,22 +35,35 @@ class Graph:
         *,
         num_relations: int | None = None,
     ) -> None:
-        edge_index = check_indices("edge_index", edge_index, (2, "E"))
-        if edge_type is not None:
-            edge_type = check_indices("edge_type", edge_type, (edge_index.size(1),))
-            check_device("edge_type", edge_type, edge_index.device)
         pair = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
         if len(pair) != 2:
             raise ValueError(f"num_nodes must be a count or (sources, targets), got {num_nodes}")
-        sources, targets = check_count("num_nodes", pair[0]), check_count("num_nodes", pair[1])
-        if not is_exporting() and edge_index.size(1) + sources + targets > MAX_ITEMS:
+        sizes = check_count("num_nodes", pair[0]), check_count("num_nodes", pair[1])
+        self._prepare(edge_index, edge_type, sizes, num_relations, rows=True, reuse=False)
+
+    def _prepare(
+        self,
+        edge_index: Tensor,
+        edge_type: Tensor | None,
+        num_nodes: tuple[int, int],
+        num_relations: int | None,
+        rows: bool,
+        reuse: bool,
+    ) -> None:
+        edge_index = check_indices("edge_index", edge_index, (2, "E"))
+        if edge_type is not None:
+            edge_type = check_indices("edge_type", edge_type, edge_index.shape[1:])
+            check_device("edge_type", edge_type, edge_index.device)
+        sources, targets = num_nodes
+        if not is_exporting() and edge_index.shape[1] + sources + targets > MAX_ITEMS:
             raise ValueError(
-                f"num_nodes {num_nodes} and the {edge_index.size(1)} edges of edge_index exceed "
-                f"the limit of {MAX_ITEMS} sources, targets and edges together"
+                f"num_nodes {max(num_nodes)} and the {edge_index.size(1)} edges of edge_index "
+                f"exceed the limit of {MAX_ITEMS} sources, targets and edges together"
             )
         if num_relations is not None and not 0 < num_relations <= MAX_TYPES:
             raise ValueError(f"num_relations must be in [1, {MAX_TYPES}], got {num_relations}")
-        self.buffer, self.view = prepare(edge_index, edge_type, sources, targets, num_relations)
+        limits = sources, targets, num_relations
+        self.buffer, self.view = prepare(edge_index, edge_type, *limits, rows, reuse)
 
     @property
     def num_sources(self) -> int:
@@ -70,12 +84,14 @@ class Graph:
     @property
     def edge_index(self) -> Tensor:
         """A copy of the edges, in the caller's order."""
-        return torch.stack(stored_edges(self.buffer, self.view)[:2])
+        return torch.stack(
+            [of_each_edge(end, self.buffer, self.view) for end in (SOURCES, TARGETS)]
+        ).long()
 
     @property
     def edge_type(self) -> Tensor | None:
         """A copy of the edge types, in the caller's order."""
-        return stored_edges(self.buffer, self.view)[2] if self.view.typed else None
+        return of_each_edge(TYPES, self.buffer, self.view).long() if self.view.typed else None
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Graph":
         """The same graph on `device`, with nothing sorted again."""
@@ -128,28 +144,32 @@ def as_graph(
     num_nodes: tuple[int, int],
     device: torch.device,
     num_relations: int | None = None,
+    rows: bool = False,
 ) -> Graph:
     """Prepares raw edges, or checks that a prepared graph fits the call.
 
     With `num_relations` the edges must have types below it. Without, no `edge_type` may be passed.
+    Rows are found only for typed edges, or with `rows`.
     """
     if isinstance(edges, HoldsGraph):
         edges = edges.graph
     if edge_type is not None:
-        check_indices("edge_type", edge_type, None)
+        if num_relations is None or isinstance(edges, Graph):
+            check_indices("edge_type", edge_type, None)  # it may be features
         if isinstance(edges, Graph):
             raise ValueError("edge_type was passed beside a prepared graph, which holds its own")
         if num_relations is None:
             raise ValueError("edge_type was passed, but the layer was built without num_relations")
     if isinstance(edges, Graph):
         graph = edges
-        if graph.num_sources != num_nodes[0] or graph.num_targets != num_nodes[1]:
+        if graph.view.num_sources != num_nodes[0] or graph.view.num_targets != num_nodes[1]:
             raise ValueError(
                 f"the Graph has {graph.num_sources} sources and {graph.num_targets} targets, but "
                 f"the features (x) have {num_nodes[0]} and {num_nodes[1]} rows"
             )
     else:
-        graph = Graph(edges, edge_type, num_nodes, num_relations=num_relations)
+        graph, rows = Graph.__new__(Graph), rows or edge_type is not None
+        graph._prepare(edges, edge_type, num_nodes, num_relations, rows, reuse=True)
     check_device("edge_index", graph.buffer, device)
     if num_relations is not None:
         if not graph.view.typed:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import check_indices, check_positive
+from .core.arguments import check_indices, check_positive
 from .graph import Edges, Graph, HoldsGraph, as_graph
 from .ops.hops import search_hops
 from .reference.hops import Hops, owners

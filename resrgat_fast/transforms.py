@@ -5,7 +5,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.transforms import BaseTransform
 
-from .checks import check_positive
+from .core.arguments import check_positive
 from .graph import Graph
 from .hop_index import DEFAULT_ENTRIES, MAX_HOPS, HopIndex, check_limits
 

@@ -8,10 +8,10 @@ import dense
 import pytest
 import torch
 import torch.nn.functional as F
-import torch_geometric
 from torch import nn
 
 import resrgat_fast as rf
+from resrgat_fast.nn.pyg_layers import DROP_INS
 from resrgat_fast.ops.dropout import draw_seed
 
 RELATIONS = 3
@@ -210,24 +210,30 @@ class PygLayer(Case):
 
     def __init__(self, width, heads, name, edge_attr=True):
         super().__init__(width, heads)
+        kind = getattr(rf, name)
+        edge_attr = edge_attr and "edge_attr" in kind.edge_data
         self.lines = ("node",) + ("edge",) * edge_attr
-        options = {"heads": heads, "edge_dim": width if edge_attr else None}
-        self.layer = getattr(rf, name)(width, width // heads, **options)
-        self.stock = [getattr(torch_geometric.nn, name)(width, width // heads, **options)]
+        self.typed = "edge_type" in kind.edge_data
+        options = kind.example(width, heads, width if edge_attr else None, RELATIONS)
+        self.layer, self.stock = kind(**options), [kind.stock(**options)]
+
+    def edge_data(self, **given):
+        return {name: given[name] for name in self.layer.edge_data}
 
     def forward(self, edges, edge_type, x, edge_attr=None):
-        return self.layer(x, edges, edge_attr)
+        return self.layer(x, edges, **self.edge_data(edge_type=edge_type, edge_attr=edge_attr))
 
     def expected(self, edge_index, edge_type, x, edge_attr=None):
         state = dict(self.layer.named_parameters())
-        return torch.func.functional_call(self.stock[0], state, (x, edge_index, edge_attr))
+        data = self.edge_data(edge_type=edge_type, edge_attr=edge_attr)
+        return torch.func.functional_call(self.stock[0], state, (x, edge_index), data)
 
 
 def having(case, **options):
     return functools.partial(case, **options)
 
 
-PYG_LAYERS = ("TransformerConv", "GATConv", "GATv2Conv")
+PYG_LAYERS = [layer.__name__ for layer in DROP_INS.values()]
 # One case for each public name.
 PUBLIC = {
     "segment_softmax": SegmentSoftmax,

@@ -6,8 +6,8 @@ Nothing here sorts, folds or scatters, and only the dropout mask is shared with 
 import torch
 import torch.nn.functional as F
 
-from resrgat_fast import signatures as streams
 from resrgat_fast.ops.dropout import draw_seed
+from resrgat_fast.reference import dropout as streams
 from resrgat_fast.reference.dropout import drop
 
 

@@ -28,7 +28,7 @@ def _tensors(argument):
 
 
 def _check_tuples(argument):
-    """What only Triton 3.6's compiler would refuse: see END in kernels/tiles.py."""
+    """What only Triton 3.6's compiler would refuse: see `Launch._op`."""
     inner = [part for part in argument if isinstance(part, tuple)]
     if 0 < len(inner) < len(argument) and not isinstance(argument[-1], tl.constexpr | None):
         raise TypeError(f"{type(argument).__name__} must end with a constant")

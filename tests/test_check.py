@@ -4,10 +4,10 @@ import runpy
 import sys
 
 import pytest
-from cases import PUBLIC
+from cases import PUBLIC, on
 
 import resrgat_fast as rf
-from resrgat_fast.backends import kernels
+from resrgat_fast.cpu import segment_softmax
 
 
 @pytest.fixture
@@ -25,6 +25,7 @@ def check(monkeypatch, capsys):
     return run
 
 
+@on("reference", "cpu", pytest.param("triton", marks=pytest.mark.compiled))
 def test_every_op_and_layer_passes(backend, check):
     code, rows = check(backend.name)
     assert rows.keys() == PUBLIC.keys()
@@ -34,12 +35,13 @@ def test_every_op_and_layer_passes(backend, check):
 
 @pytest.mark.parametrize("factor", [1.01, float("nan"), None])
 def test_a_broken_kernel_fails_its_rows(check, monkeypatch, factor):
-    backward = kernels("cpu").segment_softmax_backward
-    monkeypatch.setattr(
-        kernels("cpu"),
-        "segment_softmax_backward",
-        lambda *args: {"src": backward(*args)["src"] * factor},
-    )
+    backward = segment_softmax.backward
+
+    def broken(inputs, grad, into):
+        backward(inputs, grad, into)
+        into["src"].mul_(factor)
+
+    monkeypatch.setattr(segment_softmax, "backward", broken)
     code, rows = check("cpu")
     failed = [name for name, row in rows.items() if "FAILED" in row]
     assert (code, failed) == (1, ["segment_softmax", "scatter_softmax"])

@@ -6,7 +6,7 @@ from cases import CASES, DROPOUT, OPTIONS, PUBLIC, Trial, each, on, random_edges
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import resrgat_fast as rf
-from resrgat_fast.ops import primitive
+from resrgat_fast.core import private
 
 FORMS = pytest.mark.parametrize("form", ["raw", "prepared"])
 
@@ -90,16 +90,18 @@ def registered_ops():
 def test_opcheck_of_every_registered_op(backend, monkeypatch):
     with monkeypatch.context() as patch, Calls() as calls:
         # Eager calls skip the registered ops, unless they believe that they are being traced.
-        patch.setattr(primitive, "get_proxy_mode", lambda: True)
+        patch.setattr(private, "get_proxy_mode", lambda: True)
         for name in CASES:
-            if name in PUBLIC or name.endswith("input_dropout") or not backend.interpreted:
+            if name in PUBLIC or name.endswith(("dropout", "repeats")) or not backend.interpreted:
                 Trial(name, backend.device, random_edges(3, 5), torch.float32, width=4).run()
+        edited = Trial("SGRU", backend.device, random_edges(3, 5), torch.float32, width=4)
+        edited.case.layer.lin_gates.register_forward_hook(lambda *_: None)
+        edited.run()
         src = torch.randn(3, device=backend.device)
         rf.segment_softmax(src, ptr=torch.tensor([0, 1, 3], device=backend.device))
         graph = rf.Graph(random_edges().index.to(backend.device), None, 6)
         torch.ops.resrgat_fast.graph_part(graph.buffer, graph.view, 3)
-    missing = set(registered_ops()) - {op._opname for op, _ in calls.seen.values()}
-    assert missing == (set() if backend.name == "cpu" else {"project", "project_backward"})
+    assert {op._opname for op, _ in calls.seen.values()} == set(registered_ops())
 
     for op, args in calls.seen.values():
         differentiable = not op._opname.endswith("_backward")

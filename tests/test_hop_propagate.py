@@ -8,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import resrgat_fast as rf
-from bench import gpu_static
 
 each_op = pytest.mark.parametrize("name", OPS)
 
@@ -29,7 +28,7 @@ def test_agrees_with_dense(backend, name):
     check()
     Trial(OPS[name], backend.device, random_edges(9, 14), width=150).verify()
     if backend.name != "reference":
-        assert backend.launched[f"{name}_forward"] and backend.launched[f"{name}_backward"]
+        assert backend.launched[name] and backend.launched[f"{name}_backward"]
 
 
 @each_op
@@ -63,10 +62,10 @@ def test_strided_inputs_and_an_expanded_gradient(backend, name):
 @on("cpu", "triton")
 @each_op
 @pytest.mark.parametrize("inward", [True, False])
-def test_a_hub_is_split(backend, name, inward, monkeypatch):
+def test_a_hub_is_split(backend, name, inward, monkeypatch, request):
     leaves = 800
     if backend.interpreted:
-        monkeypatch.setattr("resrgat_fast.kernels.segments.PIECE", 1)
+        request.getfixturevalue("splits")
         leaves = 30
     spokes = torch.stack([torch.arange(leaves + 1), torch.full((leaves + 1,), 3)])
     index = torch.cat([spokes, torch.tensor([[3, 0, 3], [1, 3, 2]])], 1)
@@ -75,13 +74,6 @@ def test_a_hub_is_split(backend, name, inward, monkeypatch):
     trial = Trial(OPS[name], backend.device, edges, width=3 if backend.interpreted else 70)
     with threads(5):
         trial.verify()
-
-
-def test_the_kernels_that_split_a_hub_compile_and_never_wait():
-    pytest.importorskip("triton")
-    (trace,) = gpu_static.trace([gpu_static.Case("khop_propagate", nodes=2000)])
-    assert trace.launches.count("spread") == trace.launches.count("collect") == 2
-    assert not trace.synchronisations
 
 
 @on("cpu")

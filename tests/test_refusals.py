@@ -18,7 +18,7 @@ TYPED = [name for name in PUBLIC if CASES[name](2, 1).typed]
 def refused(backend, message):
     with pytest.raises(ValueError, match=message):
         yield
-    assert backend.launched.keys() <= {"project_forward"}  # a dense product of a checked x
+    assert not backend.launched
 
 
 @each(ON_EDGES)

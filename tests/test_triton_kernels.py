@@ -1,38 +1,29 @@
-"""Each Triton launcher against the reference: on a GPU if there is one, else interpreted."""
+"""Each Triton kernel against the reference, with limits lowered so that small graphs have hubs."""
 
 import pytest
 import torch
 
-from resrgat_fast.layout import PER_EDGE, PER_ROW, PER_SOURCE, Groups, num_lines, unpack
+from resrgat_fast.core.layout import PER_EDGE, PER_ROW, PER_SOURCE, Groups, num_lines, unpack
+from resrgat_fast.core.precision import accumulator
+from resrgat_fast.ops import segment_attention as attention
 from resrgat_fast.ops.dropout import dropout
-from resrgat_fast.ops.edge_mlp import messages
-from resrgat_fast.ops.fold import _fold
-from resrgat_fast.ops.segment_attention import attention
-from resrgat_fast.ops.segment_softmax import _softmax
+from resrgat_fast.ops.edge_mlp import edge_mlp
+from resrgat_fast.ops.fold import fold
+from resrgat_fast.ops.head_logits import head_logits
+from resrgat_fast.ops.hop_weight import hop_weight
+from resrgat_fast.ops.loop_features import loop_features
+from resrgat_fast.ops.segment_softmax import segment_softmax
 from resrgat_fast.ops.sgru import gated_mix, gated_norm
-from resrgat_fast.reference.prepare import prepare
-from resrgat_fast.signatures import (
-    ADDITIVE,
-    DOT,
-    PROJECTED,
-    Attention,
-    Dropout,
-    EdgeMlp,
-    Fold,
-    GatedMix,
-    GatedNorm,
-    Softmax,
-    accumulator,
-)
+from resrgat_fast.reference.prepare import RawEdges, prepare
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 
 import triton  # noqa: E402
 import triton.language as tl  # noqa: E402
+from conftest import INTERPRETED  # noqa: E402
 
-from resrgat_fast import kernels  # noqa: E402
-from resrgat_fast.kernels import segments, tiles  # noqa: E402
+from resrgat_fast.kernels import segment_sum  # noqa: E402
 
 F64, F32, F16, BF16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
 # Of a tensor's largest entry. For halves: four roundings.
@@ -42,19 +33,8 @@ LINES = {"rows": PER_ROW, "edges": PER_EDGE, "sources": PER_SOURCE}
 SOURCES, TARGETS, TYPES = 11, 9, 3
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """Lowers the limits, so that small graphs have hubs and span programs; lists the splits."""
-    monkeypatch.setattr(segments, "PIECE", 1)
-    monkeypatch.setattr(tiles, "MOST_LINES", 8)
-    seen, original = [], segments.Split.launches
-
-    def record(self, lines):
-        seen.append(self)
-        return original(self, lines)
-
-    monkeypatch.setattr(segments.Split, "launches", record)
-    return seen
+def inputs_of(op, *args, **kwargs):
+    return op.signature.inputs(*args, **kwargs)
 
 
 def random(*shape, dtype=F64):
@@ -70,8 +50,10 @@ def make_graph(lines, *, edges=48, selves=True, offset=0, padded=False, drop_loo
     source[-2:] = target[-2:]
     order = torch.randperm(edges)
     edge_index = torch.stack([source, target])[:, order]
-    graph, view = prepare(edge_index, edge_type[order], SOURCES, TARGETS, TYPES, padded)
-    return graph, view.reading(lines, TARGETS * selves, offset, drop_loops)
+    graph, view = prepare(
+        RawEdges(edge_index, edge_type[order], SOURCES, TARGETS, TYPES, True, padded)
+    )
+    return graph, view.reading(lines, TARGETS * selves, offset, int(drop_loops))
 
 
 def table_size(view, own_selves=False):
@@ -103,7 +85,7 @@ def compare(op, inputs, backend, frozen=(), edit_grad=lambda grad: grad):
     results, grads = [], None
     for name, given in (("triton", ours), ("reference", exact)):
         leaves = [getattr(given, key).requires_grad_() for key in names]
-        outputs = op(given, name)
+        outputs = [out for out in op(given, name) if out is not None]
         grads = grads or [edit_grad(random(*out.shape, dtype=out.dtype)) for out in outputs]
         pairs = [(o, g.to(o)) for o, g in zip(outputs, grads, strict=True) if o.requires_grad]
         live, upstream = zip(*pairs, strict=True)
@@ -116,7 +98,7 @@ def compare(op, inputs, backend, frozen=(), edit_grad=lambda grad: grad):
 
 
 def attention_inputs(
-    score,
+    variant,
     lines,
     *,
     heads=3,
@@ -124,90 +106,100 @@ def attention_inputs(
     value=None,
     edge_key=True,
     own_selves=False,
-    residual=False,
     dtype=F64,
     graph=(),
     **options,
 ):
+    """The op, and those of all possible fields that it has."""
+    op = getattr(attention, f"{variant}_attention")
     buffer, view = make_graph(LINES[lines], **dict(graph))
     width, nodes = heads * channels, max(SOURCES, view.self_offset + view.num_self)
     keys, wide = nodes if lines == "sources" else num_lines(view), accumulator(dtype)
-    weights = {
-        DOT: None,
-        PROJECTED: random(width, width, dtype=wide) / width**0.5,
-        ADDITIVE: random(heads, channels, dtype=wide),
+    table = table_size(view, own_selves or "message" not in variant)
+    weight = random(1, heads, channels) if variant == "gatv2" else random(width, width) / width**0.5
+    fields = {
+        "query": random(TARGETS, 2 * width, dtype=dtype)[:, width:],
+        "key": random(keys, width, dtype=dtype),
+        "value": None if value is None else random(keys, heads * value, dtype=dtype),
+        "weight": weight.to(wide),
+        "edge_key": random(table, width, dtype=wide) if edge_key else None,
+        "residual": random(nodes, width, dtype=dtype),
+        **dict(graph=buffer, seed=SEED, view=view, heads=heads, scale=channels**-0.5, slope=0.2),
+        **dict(edge_in_value=False, dropout=0.0, message_dropout=0.3, return_weights=False),
     }
-    return Attention(
-        query=random(TARGETS, 2 * width, dtype=dtype)[:, width:],
-        key=random(keys, width, dtype=dtype),
-        value=None if value is None else random(keys, heads * value, dtype=dtype),
-        weight=weights[score],
-        edge_key=random(table_size(view, own_selves), width, dtype=wide) if edge_key else None,
-        residual=random(nodes, width, dtype=dtype) if residual else None,
-        seed=SEED,
-        graph=buffer,
-        view=view,
-        score=score,
-        heads=heads,
-        scale=0.2 if score == ADDITIVE else channels**-0.5,
-        edge_in_value=False,
-        dropout=0.0,
-        message_dropout=0.0,
-        return_weights=False,
-    )._replace(**options)
+    return op, inputs_of(op, *map(fields.get, op.signature.inputs._fields))._replace(**options)
 
 
+MASKED = "masked_message"
 ATTENTION = {
-    "layer": (PROJECTED, "rows", {}),
-    "dropouts": (PROJECTED, "rows", dict(residual=True, message_dropout=0.3, dropout=0.2)),
-    "bipartite": (PROJECTED, "rows", dict(residual=True, graph=dict(offset=SOURCES))),
-    "padded": (PROJECTED, "rows", dict(residual=True, graph=dict(padded=True))),
-    "bare": (PROJECTED, "rows", dict(edge_key=False, graph=dict(selves=False))),
-    "value": (PROJECTED, "rows", dict(value=2, return_weights=True, dropout=0.4)),
-    "edge_attr": (PROJECTED, "edges", dict(residual=True, message_dropout=0.5)),
-    "input_dropout": (PROJECTED, "edges", dict(own_selves=True)),
-    "by_source": (PROJECTED, "sources", dict(residual=True, message_dropout=0.5)),
-    "width_1": (PROJECTED, "rows", dict(heads=1, channels=1)),
-    "head_tiles": (PROJECTED, "rows", dict(heads=5, channels=60, graph=dict(edges=12))),
-    "dot": (DOT, "sources", dict(value=5, edge_key=False, graph=dict(selves=False))),
-    "wide_value": (DOT, "sources", dict(value=50, graph=dict(edges=12))),
-    "transformer": (DOT, "sources", dict(value=2, edge_in_value=True, return_weights=True)),
-    "gat": (ADDITIVE, "sources", dict(channels=1, value=4, graph=dict(drop_loops=True))),
+    "layer": ("message", "rows", {}),
+    "dropouts": (MASKED, "rows", dict(dropout=0.2)),
+    "bipartite": (MASKED, "rows", dict(graph=dict(offset=SOURCES))),
+    "padded": (MASKED, "rows", dict(graph=dict(padded=True))),
+    "bare": ("message", "rows", dict(edge_key=False, graph=dict(selves=False))),
+    "value": ("message", "rows", dict(value=2, return_weights=True, dropout=0.4)),
+    "edge_attr": (MASKED, "edges", {}),
+    "input_dropout": ("message", "edges", dict(own_selves=True)),
+    "width_1": ("message", "rows", dict(heads=1, channels=1)),
+    "head_tiles": ("message", "rows", dict(heads=5, channels=60, graph=dict(edges=12))),
+    "dot": ("dot", "sources", dict(value=5, edge_key=False, graph=dict(selves=False))),
+    "dot_by_edge": ("dot", "edges", dict(value=2, edge_key=False)),
+    "wide_value": ("dot", "sources", dict(value=50, graph=dict(edges=12))),
+    "transformer": ("dot", "sources", dict(value=2, edge_in_value=True, return_weights=True)),
+    "gat": ("gat", "sources", dict(channels=1, value=4, graph=dict(drop_loops=True))),
     "gatv2": (
-        ADDITIVE,
+        "gatv2",
         "sources",
-        dict(own_selves=True, dropout=0.3, return_weights=True, graph=dict(drop_loops=True)),
+        dict(dropout=0.3, return_weights=True, graph=dict(drop_loops=True)),
     ),
-    "additive_rows": (ADDITIVE, "rows", {}),
-    "offset_sources": (ADDITIVE, "sources", dict(graph=dict(offset=5))),
-    "self_edges_only": (PROJECTED, "rows", dict(residual=True, graph=dict(edges=0))),
-    "no_edges": (DOT, "edges", dict(value=2, graph=dict(edges=0, selves=False))),
-    "float32": (PROJECTED, "rows", dict(dtype=F32)),
-    "float16": (DOT, "sources", dict(dtype=F16, value=3, return_weights=True)),
-    "bfloat16": (PROJECTED, "rows", dict(dtype=BF16, residual=True, message_dropout=0.5)),
+    "offset_sources": ("gatv2", "sources", dict(graph=dict(offset=5))),
+    "self_edges_only": (MASKED, "rows", dict(graph=dict(edges=0))),
+    "no_edges": ("dot", "edges", dict(value=2, graph=dict(edges=0, selves=False))),
+    "float32": ("message", "rows", dict(dtype=F32)),
+    "float16": ("dot", "sources", dict(dtype=F16, value=3, return_weights=True)),
+    "bfloat16": (MASKED, "rows", dict(dtype=BF16, message_dropout=0.5)),
 }
 
 
 @pytest.mark.parametrize("case", ATTENTION)
-def test_attention(backend, launches, case):
-    score, lines, options = ATTENTION[case]
-    inputs = attention_inputs(score, lines, **options)
-    compare(attention, inputs, backend)
-    if inputs.view.num_edges:
-        assert launches[0].pieces, "no hub was split"
+def test_attention(backend, splits, case):
+    variant, lines, options = ATTENTION[case]
+    op, inputs = attention_inputs(variant, lines, **options)
+    compare(op, inputs, backend)
+    assert any(splits) or not inputs.view.num_edges, "no hub was split"
 
 
 @pytest.mark.parametrize("needed", ["query", "weight", "key", "edge_key", "residual"])
 def test_attention_with_one_gradient(backend, needed):
-    inputs = attention_inputs(PROJECTED, "rows", residual=True, graph=dict(edges=8))
-    compare(attention, inputs, backend, frozen=set(inputs._fields) - {needed})
+    op, inputs = attention_inputs(MASKED, "rows", graph=dict(edges=8))
+    compare(op, inputs, backend, frozen=set(inputs._fields) - {needed})
 
 
-def test_attention_keeps_nan_and_infinity_in_their_segments(backend, launches):
-    inputs = attention_inputs(ADDITIVE, "sources", channels=1, value=2, graph=dict(selves=False))
-    inputs.weight.abs_()
+def test_attention_keeps_nan_and_infinity_in_their_segments(backend, splits):
+    op, inputs = attention_inputs("gat", "sources", channels=1, value=2, graph=dict(selves=False))
     inputs.query[2, 0], inputs.query[2, 1], inputs.query[3] = -torch.inf, torch.nan, 1e4
-    compare(attention, inputs, backend, frozen={"query", "key", "weight", "edge_key"})
+    compare(op, inputs, backend, frozen={"query", "key", "edge_key"})
+
+
+@pytest.mark.parametrize("width, dtype, mean", [(3, F64, True), (130, F32, False), (8, BF16, True)])
+def test_loop_features(backend, splits, width, dtype, mean):
+    graph, view = make_graph(PER_SOURCE, drop_loops=True)
+    features = random(view.num_edges, width, dtype=dtype)
+    compare(loop_features, inputs_of(loop_features, features, graph, view, mean), backend)
+    assert any(splits)
+
+
+@pytest.mark.parametrize("heads, channels, dtype", [(1, 1, F64), (3, 5, F64), (5, 600, F32)])
+@pytest.mark.parametrize("both", [False, True])
+def test_head_logits(backend, splits, heads, channels, dtype, both):
+    first, second = random(2, 1, heads, channels, dtype=dtype)
+    x = random(37, heads * channels, dtype=dtype)
+    compare(head_logits, inputs_of(head_logits, x, first, second if both else None, heads), backend)
+
+
+def test_hop_weight_on_and_beyond_its_bends(backend, splits):
+    reach = torch.tensor([-1, 0.5, 1, 1.5, 2, 2.25, 3, 3.5, 9] * 3, dtype=F64)
+    compare(hop_weight, inputs_of(hop_weight, reach, 3), backend)
 
 
 @pytest.mark.parametrize(
@@ -228,13 +220,14 @@ def test_attention_keeps_nan_and_infinity_in_their_segments(backend, launches):
         ("edges", 40, BF16, {}),
     ],
 )
-def test_edge_mlp(backend, launches, lines, width, dtype, options):
+def test_edge_mlp(backend, splits, lines, width, dtype, options):
     graph, view = make_graph(LINES[lines], **options.get("graph", {}))
     nodes, wide = max(SOURCES, view.self_offset + view.num_self), accumulator(dtype)
     table = table_size(view, options.get("own_selves"))
     moments = random(table, 2, dtype=wide).abs()
     node_hidden = random(nodes, 2 * width, dtype=dtype)[:, :width]
-    inputs = EdgeMlp(
+    inputs = inputs_of(
+        edge_mlp,
         x=random(width, nodes, dtype=dtype).T + options.get("mean", 0),
         node_hidden=node_hidden if options.get("node_hidden", True) else None,
         edge_hidden=random(table, width, dtype=wide),
@@ -253,7 +246,7 @@ def test_edge_mlp(backend, launches, lines, width, dtype, options):
             grad[unpack(graph, view).type_ptr[-1] : view.num_rows] = 0
         return grad
 
-    compare(messages, inputs, backend, options.get("frozen", ()), without_padding)
+    compare(edge_mlp, inputs, backend, options.get("frozen", ()), without_padding)
 
 
 @pytest.mark.parametrize(
@@ -268,9 +261,11 @@ def test_edge_mlp(backend, launches, lines, width, dtype, options):
         (6, 5, 3, True, True, True, BF16),
     ],
 )
-def test_fold(backend, width, edge_dim, relations, norm, edge_in_key, selves, dtype):
+@pytest.mark.parametrize("per_edge", [False, True])
+def test_fold(backend, per_edge, width, edge_dim, relations, norm, edge_in_key, selves, dtype):
     columns = width + edge_dim
-    inputs = Fold(
+    inputs = inputs_of(
+        fold,
         weight_a=random(width, columns, dtype=dtype),
         bias_a=random(width, dtype=dtype),
         norm_weight=random(columns, dtype=dtype) if norm else None,
@@ -279,8 +274,10 @@ def test_fold(backend, width, edge_dim, relations, norm, edge_in_key, selves, dt
         weight_key=random(width, columns if edge_in_key else width, dtype=dtype),
         vectors=random(relations, edge_dim, dtype=dtype),
         self_vector=random(edge_dim, dtype=dtype) if selves else None,
+        per_edge=per_edge,
+        dtype=dtype,
     )
-    compare(_fold, inputs, backend)
+    compare(fold, inputs, backend)
 
 
 def make_groups(lengths, shuffled):
@@ -294,16 +291,22 @@ LENGTHS = [0, 8, 16, 0, 0, 17, 1, 2, 3, 9, 40, 0, 23, 0]
 
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("width, dtype", [(1, F64), (70, F32), (3, BF16)])
-def test_softmax(backend, launches, shuffled, width, dtype):
+def test_softmax(backend, splits, shuffled, width, dtype):
     groups = make_groups(LENGTHS, shuffled)
-    compare(_softmax, Softmax(random(sum(LENGTHS), width, dtype=dtype), *groups), backend)
-    assert launches[0].pieces
+    compare(
+        segment_softmax,
+        inputs_of(segment_softmax, random(sum(LENGTHS), width, dtype=dtype), *groups),
+        backend,
+    )
+    assert any(splits)
 
 
-def test_softmax_of_extreme_hubs(backend, launches):
+def test_softmax_of_extreme_hubs(backend, splits):
     src = random(90, 3)
     src[:30, 0], src[30:55, 0], src[85, 1], src[:, 2] = -torch.inf, -torch.inf, torch.nan, 1e4
-    compare(_softmax, Softmax(src, *make_groups([30, 30, 30], False)), backend)
+    compare(
+        segment_softmax, inputs_of(segment_softmax, src, *make_groups([30, 30, 30], False)), backend
+    )
 
 
 @pytest.mark.no_kernel
@@ -312,7 +315,7 @@ def test_softmax_of_extreme_hubs(backend, launches):
     "lengths, width, dtype",
     [(LENGTHS, 130, F64), (LENGTHS, 1, F32), ([300, 0, 1000], 3, BF16), ([0, 0], 2, F64)],
 )
-def test_segment_sum(backend, launches, shuffled, lengths, width, dtype):
+def test_segment_sum(backend, splits, shuffled, lengths, width, dtype):
     ptr, members, longest = make_groups(lengths, shuffled)
     src = random(sum(lengths), width, dtype=dtype)
     expected = torch.stack(
@@ -320,16 +323,16 @@ def test_segment_sum(backend, launches, shuffled, lengths, width, dtype):
     )
     device = backend.device
     groups = Groups(ptr.to(device), members.to(device) if shuffled else None, longest)
-    out = kernels.segment_sum(src.to(device), groups)
-    assert out.dtype == dtype
+    out = src.new_full(expected.shape, torch.nan, device=device)
+    segment_sum.forward(src.to(device), groups, out)
     assert_near(out, expected, dtype, "sum")
-    assert bool(launches[0].pieces) == (longest > 0)
+    assert any(splits) == (longest > 0)
 
 
 @pytest.mark.parametrize("stream", range(5))
 @pytest.mark.parametrize("probability, dtype", [(0.3, F64), (0.9, F32), (1.0, F32)])
 def test_dropout_is_bit_equal(backend, stream, probability, dtype):
-    inputs = Dropout(random(20, 130, dtype=dtype), SEED, probability, stream)
+    inputs = inputs_of(dropout, random(20, 130, dtype=dtype), SEED, probability, stream)
     moved = inputs._replace(src=inputs.src.to(backend.device), seed=SEED.to(backend.device))
     assert torch.equal(dropout(moved, "triton")[0].cpu(), dropout(inputs, "reference")[0])
 
@@ -339,24 +342,21 @@ SGRU_SHAPES = [(37, 5, F64), (3, 1, F64), (0, 4, F64), (5, 300, F32), (5, 24, BF
 
 @pytest.mark.parametrize("gated, probability", [(False, 0.0), (True, 0.25)])
 @pytest.mark.parametrize("lines, width, dtype", SGRU_SHAPES)
-def test_gated_norm(backend, launches, gated, probability, lines, width, dtype):
+def test_gated_norm(backend, splits, gated, probability, lines, width, dtype):
     parts = random(lines, 4 * width, dtype=dtype).split([width, width, 2 * width], 1)
     weight, bias = random(2, 2 * width, dtype=accumulator(dtype))
     gates = parts[2] if gated else None
-    compare(gated_norm, GatedNorm(*parts[:2], gates, weight, bias, SEED, probability, 3), backend)
+    compare(
+        gated_norm,
+        inputs_of(gated_norm, *parts[:2], gates, weight, bias, SEED, probability, 3),
+        backend,
+    )
 
 
 @pytest.mark.parametrize("lines, width, dtype", SGRU_SHAPES)
-def test_gated_mix(backend, launches, lines, width, dtype):
+def test_gated_mix(backend, splits, lines, width, dtype):
     parts = (random(lines, 5 * width, dtype=dtype) * 3).split([width, width, 2 * width, width], 1)
-    compare(gated_mix, GatedMix(*parts), backend)
-
-
-def test_an_expanded_gradient_is_read_in_place(backend):
-    inputs = attention_inputs(PROJECTED, "rows", graph=dict(edges=8))
-    compare(attention, inputs, backend, edit_grad=lambda grad: grad[0, 0].expand_as(grad))
-    expanded = torch.ones(1).expand(4, 6)
-    assert tiles.matrix(expanded).data.data_ptr() == expanded.data_ptr()
+    compare(gated_mix, inputs_of(gated_mix, *parts), backend)
 
 
 @triton.jit
@@ -366,7 +366,7 @@ def _copy(src, out, LOAD_FROM: tl.constexpr, STORE_FROM: tl.constexpr):
 
 @pytest.mark.no_kernel
 def test_the_interpreter_checks_bounds_and_rounds(backend):
-    if not backend.interpreted:
+    if not INTERPRETED:
         pytest.skip("tests the interpreter")
     src, out = torch.randn(8)[:4], torch.empty(8, dtype=BF16)[:4]
     _copy[(1,)](src, out, 0, 0)

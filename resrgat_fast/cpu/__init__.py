@@ -1,1 +1,24 @@
-"""Launchers of the C++ kernels. `api` lists them."""
+"""The C++ backend: launchers that hand tensors to the kernels in `csrc/`."""
+
+
+class Launchers:
+    """A module for each op. All tensors are contiguous, and the floating ones have one dtype."""
+
+    from . import (
+        dropout,
+        edge_mlp,
+        fold,
+        head_logits,
+        hop_weight,
+        hops,
+        khop,
+        loop_features,
+        prepare,
+        project,
+        segment_attention,
+        segment_softmax,
+        segment_sum,
+        sgru,
+    )
+
+    reads_strided = False

@@ -1,18 +1,13 @@
 from torch import Tensor
 
-from ..layout import num_lines
-from ..signatures import EdgeMlp, Gradients
-from .launch import launch, launch_backward
-from .memory import empty
-
-_DIFFERENTIABLE = EdgeMlp._fields[: EdgeMlp._fields.index("graph")]
+from ..core.layout import Gradients
+from ..reference.edge_mlp import EdgeMlp
+from .launch import launch
 
 
-def edge_mlp_forward(inputs: EdgeMlp) -> tuple[Tensor, ...]:
-    out = empty((num_lines(inputs.view), inputs.x.size(1)), inputs.x.dtype)
-    launch("edge_mlp_forward", out.dtype, inputs, out=out)
-    return (out,)
+def forward(inputs: EdgeMlp, out: Tensor) -> None:
+    launch("edge_mlp_forward", inputs, out=out)
 
 
-def edge_mlp_backward(inputs: EdgeMlp, grads: tuple[Tensor, ...], needs: set[str]) -> Gradients:
-    return launch_backward("edge_mlp_backward", inputs, _DIFFERENTIABLE, needs, grad=grads[0])
+def backward(inputs: EdgeMlp, grad: Tensor, into: Gradients) -> None:
+    launch("edge_mlp_backward", inputs, into, grad=grad)

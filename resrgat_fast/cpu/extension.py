@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ..core.private import TORCH_LIBRARY
+
 # Best first. Only x86-64 has the first two.
 _BUILDS = {"AVX512": ("avx512", "avx2", "generic"), "AVX2": ("avx2", "generic")}
 
@@ -20,7 +22,7 @@ def usable_builds() -> list[str]:
 
 def load(name: str) -> Any:
     module = importlib.import_module(name)
-    parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    parallel_for = ctypes.CDLL(TORCH_LIBRARY).torch_parallel_for
     module.connect(ctypes.cast(parallel_for, ctypes.c_void_p).value, torch.Tensor)
     return module
 

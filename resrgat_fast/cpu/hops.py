@@ -3,33 +3,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layout import View
+from ..core.layout import View
 from ..reference.hops import Hops, without_pairs
 from .launch import launch
-from .memory import empty
 
 _SPOOL_SHARE = 8  # of the limit; only the part that is used takes memory
 
 
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
 def _lists(search: dict[str, Any], nodes: int, max_pairs: int) -> tuple[Tensor, ...] | None:
     """The lists are measured before they are allocated."""
-    symmetric = empty((1,), torch.bool)
-    launch("is_symmetric", torch.int32, out=symmetric, **search)
+    symmetric = _empty((1,), torch.bool)
+    launch("is_symmetric", out=symmetric, **search)
     lines, capacity = 1 if symmetric else 2, min(max_pairs // _SPOOL_SHARE, nodes**2)
-    ptr = empty((lines, nodes + 1), torch.int32)
+    ptr = _empty((lines, nodes + 1), torch.int32)
     fields = search | {
-        "spool_start": empty((nodes,), torch.int32),
-        "spool_node": empty((capacity,), torch.int32),
-        "spool_distance": empty((capacity,), torch.uint8),
+        "spool_start": _empty((nodes,), torch.int32),
+        "spool_node": _empty((capacity,), torch.int32),
+        "spool_distance": _empty((capacity,), torch.uint8),
     }
     for line in range(lines):
         fields |= {"by_origin": line, "ptr": ptr[line]}
-        launch("measure_hops", torch.int32, max_pairs=max_pairs, **fields)
+        launch("measure_hops", max_pairs=max_pairs, **fields)
         if line == 0:
             if (size := int(ptr[0, -1])) < 0:
                 return None
-            node, distance = empty((lines, size), torch.int32), empty((lines, size), torch.uint8)
-        launch("list_hops", torch.int32, node=node[line], distance=distance[line], **fields)
+            node, distance = _empty((lines, size), torch.int32), _empty((lines, size), torch.uint8)
+        launch("list_hops", node=node[line], distance=distance[line], **fields)
     return ptr, node, distance
 
 
@@ -41,9 +44,7 @@ def search_hops(
     lists = _lists(search, view.num_targets, max_pairs) if pairs else ()
     if lists is None:
         return None
-    counts = empty((view.num_targets, view.num_types, max_hops), torch.int32)
+    counts = _empty((view.num_targets, view.num_types, max_hops), torch.int32)
     ptr, node, distance = lists or (None, None, None)
-    launch(
-        "count_hops", torch.int32, counts=counts, ptr=ptr, node=node, distance=distance, **search
-    )
+    launch("count_hops", counts=counts, ptr=ptr, node=node, distance=distance, **search)
     return Hops(counts, *lists) if pairs else without_pairs(counts)

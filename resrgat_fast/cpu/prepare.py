@@ -1,45 +1,41 @@
 import torch
 from torch import Tensor
 
-from ..layout import View, buffer_size
-from ..reference.prepare import check_edges, padded_view
+from ..core.arguments import check_range
+from ..core.layout import Groups, starts
+from ..reference.prepare import Prepared, RawEdges, group_by_sorting
 from .launch import launch
-from .memory import empty
 
 
-def prepare(
-    edge_index: Tensor,
-    edge_type: Tensor | None,
-    sources: int,
-    targets: int,
-    types: int,
-    padded: bool,
-) -> tuple[Tensor, View]:
-    """As `reference.prepare.prepare`, in linear time."""
-    edges, typed = edge_index.size(1), int(edge_type is not None)
-    ids = {
-        "edge_index": edge_index.long().contiguous(),
-        "edge_type": None if edge_type is None else edge_type.long().contiguous(),
-    }
-    facts, num_types = empty((6,), torch.int64), 0
-    if edges:
-        launch("extremes", torch.int64, out=facts, **ids)
-        extremes = facts.tolist()
-        check_edges(extremes, sources, targets, types)
-        num_types = extremes[5] + 1
-    view = padded_view(sources, targets, edges, types if padded else num_types, typed)
-    graph = empty((buffer_size(view),), torch.int32)
-    launch("prepare", torch.int64, graph=graph, view=view, padded=padded, facts=facts, **ids)
-    if padded:
-        return graph, view
+def prepare(raw: RawEdges, previous: Prepared | None) -> Prepared:
+    """As the reference, in linear time. Returns `previous` if it holds the same ids."""
+    edge_index = raw.edge_index.long().contiguous()
+    edge_type = None if raw.edge_type is None else raw.edge_type.long().contiguous()
+    ids = {"edge_index": edge_index, "edge_type": edge_type, "facts": edge_index.new_empty(6)}
+    facts = ids["facts"]
+    assert facts is not None
+    if previous is not None:
+        launch("compare_edges", graph=previous[0], view=previous[1], **ids)
+        if facts.tolist()[0]:
+            return previous
+    launch("extremes", **ids)
+    raw.check(extremes := facts.tolist())
+    view = raw.view(edge_index.shape[1], extremes[5], 0, 0)  # with room for a row per edge
+    graph = edge_index.new_empty(starts(view)[-1], dtype=torch.int32)
+    launch("prepare", graph=graph, view=view, rows=raw.rows, padded=raw.padded, **ids)
     rows, max_in, max_out = facts.tolist()[:3]
-    view = View(sources, targets, edges, rows, num_types, typed, max_in, max_out)
-    size = buffer_size(view)
-    return empty((size,), torch.int32).copy_(graph[:size]), view
+    view = raw.view(rows, extremes[5], max_in, max_out)
+    size = starts(view)[-1]
+    return graph if size == len(graph) else graph[:size].clone(), view
 
 
-def group(index: Tensor, ids: int, segments: int) -> tuple[Tensor, Tensor]:
-    """`ptr` and `members` of an int64 `index` whose values are below `ids`."""
-    ptr, members = empty((segments + 1,), torch.int32), empty(index.shape, torch.int32)
-    launch("group", torch.int64, index=index, ids=ids, ptr=ptr, members=members)
-    return ptr, members
+def group(index: Tensor, limit: int, segments: int) -> Groups:
+    index, highest = index.long().contiguous(), -1
+    if len(index):
+        lowest, highest = torch.stack(index.aminmax()).tolist()
+        check_range("index", "id", lowest, highest, limit)
+    if highest >= 8 * len(index):
+        return group_by_sorting(index, segments)
+    ptr, members = (index.new_empty(n, dtype=torch.int32) for n in (segments + 1, len(index)))
+    launch("group", index=index, ids=highest + 1, ptr=ptr, members=members)
+    return Groups(ptr, members, len(index))

@@ -1,19 +1,19 @@
-from torch import Tensor
+from ..core.layout import Gradients
+from ..reference.project import Parts, Project
+from .launch import launch
 
-from ..signatures import Gradients, Project
-from .launch import launch, launch_backward
-from .memory import empty
-
-
-def project_forward(inputs: Project) -> tuple[Tensor, ...]:
-    shape, dtype = (inputs.x.size(0), inputs.weight.size(0) // 2), inputs.x.dtype
-    first, second = empty(shape, dtype), empty(shape, dtype)
-    launch("project_forward", dtype, inputs, first=first, second=second)
-    return first, second
+_NAMES = ("first", "second", "third", "fourth")
 
 
-def project_backward(inputs: Project, grads: tuple[Tensor, ...], needs: set[str]) -> Gradients:
-    fields = Project._fields
-    return launch_backward(
-        "project_backward", inputs, fields, needs, first=grads[0], second=grads[1]
+def forward(inputs: Project, out: Parts) -> None:
+    launch(
+        "project_forward",
+        inputs,
+        count=len(out.parts),
+        **dict(zip(_NAMES, out.parts, strict=False)),
     )
+
+
+def backward(inputs: Project, grads: Parts, into: Gradients, adds_to_x: bool) -> None:
+    parts = dict(zip(_NAMES, grads.parts, strict=False))
+    launch("project_backward", inputs, into, count=len(parts), adds_to_x=adds_to_x, **parts)

@@ -1,26 +1,23 @@
 from torch import Tensor
 
-from ..signatures import GatedMix, GatedNorm, Gradients
-from .launch import launch, launch_backward
-from .memory import empty
+from ..core.layout import Gradients
+from ..reference.sgru import GatedMix, GatedNorm
+from .launch import launch
 
 
-def gated_norm_forward(inputs: GatedNorm) -> tuple[Tensor, ...]:
-    out = empty((len(inputs.input), len(inputs.weight)), inputs.input.dtype)
-    launch("gated_norm_forward", out.dtype, inputs, out=out)
-    return (out,)
+def norm_forward(inputs: GatedNorm, out: Tensor) -> None:
+    launch("gated_norm_forward", inputs, out=out)
 
 
-def gated_norm_backward(inputs: GatedNorm, grads: tuple[Tensor, ...], needs: set[str]) -> Gradients:
-    fields = ("input", "state", "gates", "weight", "bias")
-    return launch_backward("gated_norm_backward", inputs, fields, needs, grad=grads[0])
+def norm_backward(inputs: GatedNorm, grad: Tensor, earlier: Gradients, into: Gradients) -> None:
+    """The gradients of `input` and `state` start from those in `earlier`."""
+    starts = {"earlier_input": earlier.get("input"), "earlier_state": earlier.get("state")}
+    launch("gated_norm_backward", inputs, into, grad=grad, **starts)
 
 
-def gated_mix_forward(inputs: GatedMix) -> tuple[Tensor, ...]:
-    out = empty(inputs.input.shape, inputs.input.dtype)
-    launch("gated_mix_forward", out.dtype, inputs, out=out)
-    return (out,)
+def mix_forward(inputs: GatedMix, out: Tensor) -> None:
+    launch("gated_mix_forward", inputs, out=out)
 
 
-def gated_mix_backward(inputs: GatedMix, grads: tuple[Tensor, ...], needs: set[str]) -> Gradients:
-    return launch_backward("gated_mix_backward", inputs, GatedMix._fields, needs, grad=grads[0])
+def mix_backward(inputs: GatedMix, grad: Tensor, into: Gradients) -> None:
+    launch("gated_mix_backward", inputs, into, grad=grad)

@@ -1,6 +1,7 @@
 """Adaptive distance message passing from the edge view (Sun et al., ICLR 2023 Tiny Papers)."""
 
 import inspect
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,37 +11,26 @@ from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.inits import reset
 
-from ..checks import check_features, check_positive
+from ..backends import backend_of
+from ..core.arguments import check_features, check_positive
+from ..core.precision import cast, state_dtype, working_dtype
+from ..core.private import child, is_compiling, parameter
+from ..functional.khop import khop_propagate, khop_propagate_types
+from ..functional.segment_sum import segment_sum
 from ..graph import Edges, Graph, HoldsGraph, as_graph
 from ..hop_index import HopIndex, check_limits
-from ..ops.khop import khop_propagate, khop_propagate_types
-from ..ops.route import route
-from ..precision import cast, state_dtype, without_autocast, working_dtype
-from ..signatures import EDGES, SOURCES, TARGETS, TYPES, accumulator
-from .observed import is_observed
-from .pyg_layers import GATConv, GATv2Conv, TransformerConv
-from .resrgat import Nodes, ResRGAT, ResRGATConv
+from ..ops.hop_weight import hop_weight
+from ..reference.hop_weight import HopWeight, Limit
+from ..reference.segment_sum import EDGES_TO_TARGETS, SOURCES_TO_TARGETS, TYPES_TO_EDGES
+from .modules import Weights, apply_linear, read_linear, watch_steps, why_propagate
+from .nodes import Nodes, are_same_nodes
+from .pyg_layers import DropIn
+from .resrgat import ResRGAT, ResRGATConv
+
+Dtypes = tuple[torch.dtype, torch.dtype]  # the caller's, and that of the products
 
 
-class _Limit(torch.autograd.Function):
-    """`clamp(1, highest)`, which beyond a bound passes only a gradient that leads back inside."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(reach: Tensor, highest: int) -> Tensor:
-        return reach.clamp(1, highest)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[0], output)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        reach, hops = ctx.saved_tensors
-        return grad.masked_fill((reach - hops).sign() * grad < 0, 0), None
-
-
+@watch_steps
 class ADMPEConv(MessagePassing):
     """Each edge passes its value to the nodes within `k_r` hops, and `k_r` is learned per type.
 
@@ -124,14 +114,11 @@ class ADMPEConv(MessagePassing):
     @property
     def hops(self) -> Tensor:
         """`k_r`, `[num_relations]`: the parameter `reach`, limited to `[1, max_hops]`."""
-        return _Limit.apply(self.reach, self.max_hops)
+        return Limit.apply(self.reach, self.max_hops)
 
     def hop_weight(self) -> Tensor:
         """`[num_relations, max_hops]`: the share of an edge's value that arrives at each hop."""
-        hops = cast(self.hops, accumulator(self.reach.dtype))
-        left = hops.unsqueeze(1) - torch.arange(self.max_hops, dtype=hops.dtype, device=hops.device)
-        # At a whole k_r these give the mean of the two slopes. clamp would never learn.
-        return left.maximum(left.new_zeros(())).minimum(left.new_ones(()))
+        return hop_weight(HopWeight(parameter(self, "reach"), self.max_hops))[0]
 
     def forward(
         self,
@@ -143,32 +130,41 @@ class ADMPEConv(MessagePassing):
         """Returns `[targets, channels]`. Pass a `HopIndex`, or each call searches the graph anew.
 
         If `x` is a pair (sources, targets), no path leads on from a target, and each edge reaches
-        its target alone, unless a `HopIndex` says that the two are the same nodes.
+        its target alone, unless their values or a `HopIndex` say that they are the same nodes.
         """
         pair = x if isinstance(x, (tuple, list)) else (x, x)
         if len(pair) != 2:
             raise ValueError(f"x must be a tensor or (sources, targets), got {len(pair)} items")
-        for nodes in pair:
-            check_features("x", nodes, ("N", self.channels), self.lin_edge.weight)
+        width = self.channels
+        edge_weights = read_linear(child(self, "lin_edge"), width, self.edge_dim or width, False)
+        like = None if edge_weights is None else edge_weights[0]
         source, target = pair
+        for nodes in (source,) if source is target else pair:
+            check_features("x", nodes, ("N", width), like)
         graph = self._graph(edge_index, edge_type, source, target)
-        self._check_edge_attr(edge_attr, graph)
-        observed = is_observed(self)
-        index = self._index(edge_index, graph, source is target, observed)
+        self._check_edge_attr(edge_attr, graph, like)
+        observed = why_propagate(self) is not None
+        index = self._index(edge_index, graph, source, target, observed)
 
-        dtype = working_dtype(target)
+        dtype = working_dtype(target, backend_of(target))
         if self.combine == "product" and dtype == torch.float16:
             dtype = torch.float32  # the product of two sums soon overflows
-        with without_autocast(target.device):
-            near, far = self._sums(source, edge_attr, graph, index, dtype, observed)
-            if self.conv is None:
-                state = cast(target, state_dtype(target.dtype, dtype))
-                joined = torch.cat([cast(state, dtype), self._combine(near, far)], 1)
-                update = _linear(self.lin_out, F.celu(_linear(self.lin_hidden, joined)))
-                return cast(state + update, target.dtype)
-        local = self._call_conv(x, graph, edge_attr)
-        check_features("the output of conv", local, (target.size(0), self.channels))
-        return cast(self._combine(local, far), target.dtype)
+        dtypes, conv = (target.dtype, dtype), child(self, "conv")
+        near = None if conv is not None else self._linear("lin_neighbour", source, False, dtypes)
+        near, far = self._sums(near, edge_attr, edge_weights, graph, index, dtypes, observed)
+        if conv is not None:
+            local = self._call_conv(x, graph, edge_attr)
+            check_features("the output of conv", local, (target.size(0), width))
+            return cast(self._combine(local, far), target.dtype)
+        joined = torch.cat([cast(target, dtype), self._combine(near, far)], 1)
+        hidden = F.celu(self._linear("lin_hidden", joined, True, dtypes))
+        update = self._linear("lin_out", hidden, True, dtypes)
+        return cast(cast(target, state_dtype(*dtypes)) + update, target.dtype)
+
+    def _linear(self, name: str, x: Tensor, bias: bool, dtypes: Dtypes) -> Tensor:
+        module = child(self, name)
+        weights = read_linear(module, self.channels, x.shape[1], bias)
+        return apply_linear(module, weights, x, *dtypes)
 
     def _graph(
         self, edges: Edges, edge_type: Tensor | None, source: Tensor, target: Tensor
@@ -177,19 +173,19 @@ class ADMPEConv(MessagePassing):
         typed = edge_type is not None or (isinstance(edges, Graph) and edges.view.typed)
         relations = self.num_relations if typed or self.num_relations > 1 else None
         sizes = (source.size(0), target.size(0))
-        return as_graph(edges, edge_type, sizes, target.device, relations)
+        return as_graph(edges, edge_type, sizes, target.device, relations, rows=True)
 
-    def _check_edge_attr(self, edge_attr: Tensor | None, graph: Graph) -> None:
+    def _check_edge_attr(self, edge_attr: Tensor | None, graph: Graph, like: Tensor | None) -> None:
         if self.edge_dim is not None:
             if edge_attr is None:
                 raise ValueError(f"edge_attr is missing, but edge_dim is {self.edge_dim}")
             shape = (graph.num_edges, self.edge_dim)
-            check_features("edge_attr", edge_attr, shape, self.lin_edge.weight)
+            check_features("edge_attr", edge_attr, shape, like)
         elif edge_attr is not None and "edge_attr" not in self.conv_keywords:
             raise ValueError("edge_attr was passed, but the layer was built without edge_dim")
 
     def _index(
-        self, edges: Edges, graph: Graph, one_node_set: bool, observed: bool
+        self, edges: Edges, graph: Graph, source: Tensor, target: Tensor, observed: bool
     ) -> HopIndex | None:
         if isinstance(edges, HopIndex):
             if edges.max_hops < self.max_hops:
@@ -200,43 +196,54 @@ class ADMPEConv(MessagePassing):
                 edges.require_pairs("a layer with edge_dim")
             if edges.has_pairs or not observed:
                 return edges
-        elif not one_node_set:
+        elif not are_same_nodes(source, target):
+            self._warn_of_unused_reach()
             return None
         pairs = observed or self.edge_dim is not None
         return HopIndex(graph, None, graph.num_targets, self.max_hops, pairs=pairs)
 
+    def _warn_of_unused_reach(self) -> None:
+        if self.max_hops > 1 and not is_compiling():
+            warnings.warn(
+                "ADMPEConv got sources and targets that are different nodes, so each edge reaches "
+                "its target alone, and the reach has no effect and cannot be learned. Pass a "
+                "subgraph on one set of nodes, or build the layer with max_hops=1.",
+                stacklevel=2,
+            )
+
     def _sums(
         self,
-        source: Tensor,
+        near: Tensor | None,
         edge_attr: Any,
+        weights: Weights | None,
         graph: Graph,
         index: HopIndex | None,
-        dtype: torch.dtype,
+        dtypes: Dtypes,
         observed: bool,
     ) -> tuple[Any, Tensor]:
-        """The sum of `W_1 x_j`, which is None beside a conv, and `W_2 far`."""
-        near = _linear(self.lin_neighbour, cast(source, dtype)) if self.conv is None else None
-        by_type = self.type_values is not None
-        values = cast(edge_attr if self.type_values is None else self.type_values, dtype)
-        project_first = by_type or values.size(1) > self.channels
+        """The sum of `near` over the neighbours, and `W_2 far`. `weights` are those of `W_2`."""
+        table, lin_edge = parameter(self, "type_values"), child(self, "lin_edge")
+        values, by_type = cast(edge_attr if table is None else table, dtypes[1]), table is not None
+        # A plain product may come before the sum, on whichever side is smaller.
+        project_first = weights is not None and (by_type or values.shape[1] > self.channels)
         if project_first:
-            values = _linear(self.lin_edge, values)
+            values = apply_linear(lin_edge, weights, values, *dtypes)
         if by_type and (observed or index is None):
-            values, by_type = route(values, graph, TYPES, EDGES), False
+            values, by_type = segment_sum(values, graph, TYPES_TO_EDGES), False
 
         if observed:
             sums = self.propagate(
                 graph.edge_index,
                 size=(graph.num_sources, graph.num_targets),
-                near=(source.new_empty(source.size(0), 0) if near is None else near, None),
+                near=(values.new_empty(graph.num_sources, 0) if near is None else near, None),
                 value=values,
                 edges=(graph, index),
             )
             near, far = sums.split([sums.size(1) - values.size(1), values.size(1)], 1)
         else:
-            near = None if near is None else route(near, graph, SOURCES, TARGETS)
+            near = None if near is None else segment_sum(near, graph, SOURCES_TO_TARGETS)
             far = self._spread(values, by_type, graph, index)
-        return near, far if project_first else _linear(self.lin_edge, far)
+        return near, far if project_first else apply_linear(lin_edge, weights, far, *dtypes)
 
     def _spread(
         self, values: Tensor, by_type: bool, graph: Graph, index: HopIndex | None
@@ -244,7 +251,8 @@ class ADMPEConv(MessagePassing):
         weight = self.hop_weight()
         wide = cast(values, weight.dtype)
         if index is None:
-            out = route(wide * route(weight[:, :1], graph, TYPES, EDGES), graph, EDGES, TARGETS)
+            first_hop = segment_sum(weight[:, :1], graph, TYPES_TO_EDGES)
+            out = segment_sum(wide * first_hop, graph, EDGES_TO_TARGETS)
         else:
             if index.max_hops > self.max_hops:
                 weight = F.pad(weight, (0, index.max_hops - self.max_hops))
@@ -258,7 +266,7 @@ class ADMPEConv(MessagePassing):
     def aggregate(self, inputs: Tensor, value: Tensor, edges: Any) -> Tensor:
         graph, index = edges
         near, far = inputs.split([inputs.size(1) - value.size(1), value.size(1)], 1)
-        near = route(near, graph, EDGES, TARGETS)
+        near = segment_sum(near, graph, EDGES_TO_TARGETS)
         return torch.cat([near, self._spread(far, False, graph, index)], 1)
 
     def _combine(self, near: Tensor, far: Tensor) -> Tensor:
@@ -274,7 +282,7 @@ class ADMPEConv(MessagePassing):
             return conv(x, graph, edge_attr=edge_attr)
         if edge_attr is not None and "edge_attr" in self.conv_keywords:
             options["edge_attr"] = edge_attr
-        if isinstance(conv, (GATConv, GATv2Conv, TransformerConv)):
+        if isinstance(conv, DropIn):
             return conv(x, graph, **options)
         if graph.view.typed and "edge_type" in self.conv_keywords:
             options["edge_type"] = graph.edge_type  # type: ignore[assignment]
@@ -285,8 +293,3 @@ class ADMPEConv(MessagePassing):
             f"{type(self).__name__}({self.channels}, num_relations={self.num_relations}, "
             f"edge_dim={self.edge_dim}, max_hops={self.max_hops}, conv={self.conv})"
         )
-
-
-def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    bias = None if layer.bias is None else cast(layer.bias, x.dtype)
-    return F.linear(x, cast(layer.weight, x.dtype), bias)

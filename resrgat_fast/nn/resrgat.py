@@ -8,18 +8,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing
 
-from ..checks import check_features, check_positive, check_probability
+from ..core.arguments import check_features, check_positive, check_probability
+from ..core.precision import cast
+from ..core.private import child, explainer_mask, parameter
+from ..functional.segment_sum import weigh
 from ..graph import Edges, Graph, as_graph
-from ..precision import cast, state_dtype, without_autocast, working_dtype
-from .observed import is_observed
+from .call import Call
+from .modules import apply_norm, watch_steps
+from .nodes import Nodes, are_same_nodes
 from .original import load_original
-from .schedule import Schedule
+from .schedules import aggregate
 from .sgru import SGRU
 
-Nodes = Tensor | tuple[Tensor, Tensor]
 Result = Tensor | tuple[Tensor, tuple[Tensor, Tensor]]
 
 
+@watch_steps
 class ResRGATConv(MessagePassing):
     """A residual edge MLP, then attention over each node's incoming messages.
 
@@ -98,16 +102,22 @@ class ResRGATConv(MessagePassing):
         """Loads parameters under the authors' names. The layer must have `self_edges=False`."""
         load_original(self, state)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "dropout" and isinstance(unit := getattr(self, "sgru", None), SGRU):
+            unit.dropout = value
+
     def prepare(self, x: Nodes, edge_index: Edges, edge_type: Tensor | None) -> Graph:
         """Checks a call's nodes and edges."""
         pair = x if isinstance(x, (tuple, list)) else (x,)
         if len(pair) not in (1, 2):
             raise ValueError(f"x must be a tensor or (sources, targets), got {len(pair)} items")
         for nodes in pair:
-            check_features("x", nodes, ("N", self.channels), self.lin_a.weight)
-        sizes = (pair[0].size(0), pair[-1].size(0))
-        graph = as_graph(edge_index, edge_type, sizes, pair[0].device, self.num_relations)
-        if graph.view.typed and self.num_relations is None and self.relation_vectors is not None:
+            check_features("x", nodes, ("N", self.channels), pair[0] if len(pair) > 1 else None)
+        sizes, relations = (pair[0].shape[0], pair[-1].shape[0]), self.num_relations
+        rows = relations is not None or parameter(self, "relation_vectors") is not None
+        graph = as_graph(edge_index, edge_type, sizes, pair[0].device, relations, rows)
+        if rows and relations is None and graph.view.typed:
             raise ValueError("the Graph has an edge_type, but the layer has no num_relations")
         return graph
 
@@ -127,64 +137,44 @@ class ResRGATConv(MessagePassing):
         dropout: the caller's edges in the caller's order, then the self edges. `repeats` applies
         the layer to its own output, and gives the last weights.
         """
+        source, target = (x[0], x[-1]) if isinstance(x, (tuple, list)) else (x, x)
+        call = Call(self, target, edge_attr)
         graph = self.prepare(x, edge_index, edge_type)
-        source, target = x if isinstance(x, (tuple, list)) else (x, x)
-        bipartite = source is not target
-        if repeats < 1 or (bipartite and repeats > 1):
+        if repeats < 1 or (repeats > 1 and not are_same_nodes(source, target)):
             raise ValueError(f"repeats must be positive, and 1 for a pair of inputs, got {repeats}")
-        self._check_edge_attr(edge_attr, graph)
-
-        result_dtype, dtype, observed = target.dtype, working_dtype(target), is_observed(self)
-        with without_autocast(target.device):
-            schedule = Schedule(self, graph, edge_attr, bipartite, dtype)
-            gates = None if self.sgru is None else self.sgru.gate_weights(dtype)
-            wide = state_dtype(result_dtype, dtype)
-            target = cast(target, wide)
-            source = cast(source, wide) if bipartite else target
-            for step in range(repeats):
-                weigh = observed or (bool(return_attention_weights) and step == repeats - 1)
-                out, alpha, values = schedule(source, target, weigh, observed)
-                if observed:
-                    out = self._propagate_values(graph, alpha, values)
-                out = cast(out, wide)
-                if self.skip_norm is not None:
-                    norm = self.skip_norm
-                    gain, shift = cast(norm.weight, wide), cast(norm.bias, wide)
-                    out = F.layer_norm(out + target, (self.channels,), gain, shift, norm.eps)
-                if self.sgru is not None:
-                    out = self.sgru(out, target, gates)
-                source = target = out
-        out = cast(out, result_dtype)
-        if not return_attention_weights:
+        out, alpha = target, None
+        for left in range(repeats - 1, -1, -1):
+            returns_weights = bool(return_attention_weights) and not left
+            summed, alpha = aggregate(call, source, out, graph, returns_weights, repeats > 1)
+            source = out = self._update(call, summed, out)
+            if left and call.is_computed:  # as a spectral norm does, it may give another each time
+                call = Call(self, target, edge_attr)
+        out = cast(out, target.dtype)
+        if alpha is None:
             return out
-        assert alpha is not None
-        return out, (self._with_self_edges(graph), cast(alpha, result_dtype))
+        return out, (self.with_self_edges(graph), alpha)
 
-    def _check_edge_attr(self, edge_attr: Tensor | None, graph: Graph) -> None:
-        if edge_attr is None:
-            if self.relation_vectors is None:
-                raise ValueError(f"edge_attr is missing, but edge_dim is {self.edge_dim}")
-        elif self.num_relations is None and self.relation_vectors is not None:
-            raise ValueError("edge_attr was passed, but the layer was built without edge_dim")
-        else:
-            shape = (graph.num_edges, self.edge_dim)
-            check_features("edge_attr", edge_attr, shape, self.lin_a.weight)
+    def _update(self, call: Call, out: Tensor, x: Tensor) -> Tensor:
+        if (norm := child(self, "skip_norm")) is not None:
+            out = apply_norm(norm, out + x, call.given)
+        if (unit := child(self, "sgru")) is not None:
+            out = unit(cast(out, call.given), cast(x, call.given))
+        return out
 
-    def _with_self_edges(self, graph: Graph) -> Tensor:
-        selves = torch.arange(graph.num_targets if self.self_edges else 0, device=graph.device)
+    def with_self_edges(self, graph: Graph) -> Tensor:
+        """The caller's edges, then the self edges."""
+        has_them = self.self_edges and self.self_vector is not None
+        selves = torch.arange(graph.num_targets if has_them else 0, device=graph.device)
         return torch.cat([graph.edge_index, selves.expand(2, -1)], 1)
 
-    def _propagate_values(self, graph: Graph, alpha: Any, values: Any) -> Tensor:
-        """The weighted sum again, where explainers and hooks can see it."""
-        size = (max(graph.num_sources, graph.num_targets), graph.num_targets)
-        return self.propagate(self._with_self_edges(graph), size=size, alpha=alpha, value=values)
+    # propagate_type: (alpha: Tensor, value: Tensor)
 
     def message(self, alpha: Tensor, value: Tensor) -> Tensor:
-        return (alpha.unsqueeze(2) * value.unflatten(1, (self.heads, -1))).flatten(1)
+        return weigh(alpha, value)
 
     def explain_message(self, inputs: Tensor, dim_size: int) -> Tensor:
         """PyG's own rule would unmask the caller's loops along with the self edges."""
-        mask = self._edge_mask.sigmoid() if self._apply_sigmoid else self._edge_mask
+        mask = explainer_mask(self)
         return inputs * F.pad(mask, (0, len(inputs) - len(mask)), value=1.0).unsqueeze(1)
 
     def __repr__(self) -> str:
@@ -224,7 +214,11 @@ class ResRGAT(MessagePassing):
     ) -> Result:
         """As `ResRGATConv.forward`. It prepares the graph once, and gives the last weights."""
         graph = self.layers[0].prepare(x, edge_index, edge_type)
-        if len(self.layers) > 1 and isinstance(x, (tuple, list)) and x[0] is not x[1]:
+        if (
+            len(self.layers) > 1
+            and isinstance(x, (tuple, list))
+            and not are_same_nodes(x[0], x[-1])
+        ):
             raise ValueError("x is a pair, which only a single layer can take")
         out: Any = x
         for depth, layer in enumerate(self.layers, 1):

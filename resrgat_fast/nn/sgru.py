@@ -1,23 +1,17 @@
 """The symmetrically gated recurrent unit."""
 
-from typing import NamedTuple
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backends import backend_for
-from ..checks import check_features, check_positive, check_probability
-from ..ops.dropout import draw_seed
-from ..ops.project import project
-from ..ops.sgru import gated_mix, gated_norm
-from ..precision import cast, state_dtype, without_autocast, working_dtype
-from ..signatures import GATE_STREAM, UPDATE_STREAM, GatedMix, GatedNorm, Project
-
-
-class GateWeights(NamedTuple):
-    weight: Tensor  # for r_i, r_h, g_i - g_u and g_h - g_u
-    bias: Tensor
+from ..backends import backend_of
+from ..core.arguments import check_features, check_positive, check_probability
+from ..core.precision import cast, state_dtype, working_dtype
+from ..core.private import child
+from ..ops.dropout import draw_seed, drop
+from ..ops.sgru import gated_mix, gated_norm, sgru
+from ..reference.dropout import GATE_STREAM, UPDATE_STREAM
+from ..reference.sgru import GatedMix, GatedNorm, Sgru, split_gates
+from .modules import Weights, apply_linear, read_linear, read_norm
 
 
 class SGRU(nn.Module):
@@ -47,49 +41,66 @@ class SGRU(nn.Module):
         with torch.no_grad():
             self.lin_gates.bias[2 * self.channels : 3 * self.channels] += 2  # favour the input
 
-    def gate_weights(self, dtype: torch.dtype) -> GateWeights:
-        """Softmax ignores a shift, so `g_u` is taken off the other two: four products, not five."""
-        parts, width = [], self.channels
-        for parameter in (self.lin_gates.weight, self.lin_gates.bias):
-            wide = cast(parameter, torch.promote_types(parameter.dtype, dtype))
-            reset, mix, shift = wide.split([2 * width, 2 * width, width])
-            mix = (mix.unflatten(0, (2, width)) - shift).flatten(0, 1)
-            parts.append(cast(torch.cat([reset, mix]), dtype))
-        return GateWeights(*parts)
-
-    def forward(self, input: Tensor, state: Tensor, weights: GateWeights | None = None) -> Tensor:
-        """Both are `[..., channels]`. A caller that repeats the unit may pass `gate_weights`."""
+    def forward(self, input: Tensor, state: Tensor) -> Tensor:
+        """Both are `[..., channels]`."""
+        width = self.channels
         check_features("input", input, None)
-        check_features("input", input, (*input.shape[:-1], self.channels))
-        check_features("state", state, tuple(input.shape))
-        if weights is None:
-            check_features("input", input, None, self.lin_gates.weight)
-            check_features("state", state, None, input)
-        dtype = working_dtype(input) if weights is None else weights.weight.dtype
-        result_dtype = torch.promote_types(input.dtype, state.dtype)
-        wide = state_dtype(result_dtype, dtype)
-        i, h = cast(input, wide), cast(state, wide)
-        if input.dim() != 2:
-            i, h = i.reshape(-1, self.channels), h.reshape(-1, self.channels)
-        dropout = self.dropout if self.training else 0.0
+        if input.shape[-1:] != (width,):
+            check_features("input", input, (*input.shape[:-1], width))
+        check_features("state", state, None, input)
+        if state.shape != input.shape:
+            check_features("state", state, tuple(input.shape))
+        weights = (
+            read_norm(child(self, "gate_norm"), 2 * width),
+            read_linear(child(self, "lin_gates"), 5 * width, 2 * width, True),
+            read_norm(child(self, "update_norm"), 2 * width),
+            read_linear(child(self, "lin_update"), width, 2 * width, True),
+        )
+        if weights[1] is not None:
+            check_features("input", input, None, weights[1][0])
+
+        backend, given = backend_of(input), state_dtype(input.dtype, state.dtype)
+        dtype = working_dtype(input, backend)
+        i, h = cast(input, state_dtype(given, dtype)), cast(state, state_dtype(given, dtype))
+        if input.ndim != 2:
+            i, h = i.reshape(-1, width), h.reshape(-1, width)
+        dropout = check_probability("dropout", self.dropout) if self.training else 0.0
         seed = draw_seed(input.device) if dropout else None
+        if weights[0] and weights[1] and weights[2] and weights[3]:
+            tensors = i, h, *weights[0], *weights[1], *weights[2], *weights[3]
+            (out,) = sgru(Sgru(*tensors, seed, dropout, dtype), backend)  # type: ignore[arg-type]
+        else:
+            out = self._call_modules(i, h, weights, seed, dropout, (given, dtype))
+        out = cast(out, given)
+        return out if input.ndim == 2 else out.reshape(input.shape)
 
-        def normed(gates: Tensor | None, norm: nn.LayerNorm, stream: int) -> Tensor:
-            inputs = GatedNorm(i, h, gates, norm.weight, norm.bias, seed, dropout, stream)
-            return cast(gated_norm(inputs)[0], dtype)
+    def _call_modules(
+        self,
+        i: Tensor,
+        h: Tensor,
+        weights: tuple[Weights | None, ...],
+        seed: Tensor | None,
+        dropout: float,
+        dtypes: tuple[torch.dtype, torch.dtype],
+    ) -> Tensor:
+        """The same steps, where a module whose weights cannot be read is called."""
 
-        with without_autocast(input.device):
-            weights = self.gate_weights(dtype) if weights is None else weights
-            joined = normed(None, self.gate_norm, GATE_STREAM)
-            reset, mix = project(Project(joined, *weights), backend_for(input.device))
-            update = F.linear(
-                normed(reset, self.update_norm, UPDATE_STREAM),
-                cast(self.lin_update.weight, dtype),
-                cast(self.lin_update.bias, dtype),
-            )
-            (out,) = gated_mix(GatedMix(i, h, mix, update))
-        out = cast(out, result_dtype)
-        return out if input.dim() == 2 else out.reshape(input.shape)
+        def normed(
+            norm: nn.Module, read: Weights | None, reset: Tensor | None, stream: int
+        ) -> Tensor:
+            if read is not None:
+                return gated_norm(GatedNorm(i, h, reset, *read, seed, dropout, stream))[0]  # type: ignore[arg-type]
+            joined = torch.cat([i, h], 1)
+            joined = joined if reset is None else joined * reset.sigmoid()
+            return drop(norm(cast(joined, dtypes[0])), seed, dropout, stream)
+
+        joined = normed(self.gate_norm, weights[0], None, GATE_STREAM)
+        gates = apply_linear(self.lin_gates, weights[1], joined, *dtypes)
+        check_features("the output of lin_gates", gates, (i.size(0), 5 * self.channels))
+        reset, mix = split_gates(gates)
+        joined = normed(self.update_norm, weights[2], reset, UPDATE_STREAM)
+        update = apply_linear(self.lin_update, weights[3], joined, *dtypes)
+        return gated_mix(GatedMix(i, h, mix, update))[0]
 
     def extra_repr(self) -> str:
         return f"{self.channels}, dropout={self.dropout}"

@@ -1,1 +1,4 @@
-"""Checks, the order of steps and autograd, written once above the three backends."""
+"""Each op's allocations, order of steps and autograd, written once above the two kernel backends.
+
+`op.py` says what an op is.
+"""

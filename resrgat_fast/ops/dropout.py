@@ -1,22 +1,26 @@
 """Dropout with a mask that backward recomputes from the seed."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
+from ..backends import Launchers
+from ..core.layout import Gradients
+from ..reference.dropout import Dropout
 from ..reference.dropout import dropout as reference
-from ..signatures import Dropout, Gradients
-from .primitive import Outputs, Primitive
+from .op import Op, Tensors
 
 
-def _backward(by: ModuleType, inputs: Dropout, grads: Outputs, needs: set[str]) -> Gradients:
-    return {"src": by.dropout_forward(inputs._replace(src=grads[0]))[0]}
+def forward(by: Launchers, inputs: Dropout) -> Tensors:
+    out = inputs.src.new_empty(inputs.src.shape)
+    by.dropout.forward(inputs, out)
+    return (out,)
 
 
-dropout = Primitive(
-    Dropout, reference, lambda inputs: (inputs.src.new_empty(inputs.src.shape),), backward=_backward
-)
+def backward(by: Launchers, inputs: Dropout, _: Tensors, grads: Tensors, into: Gradients) -> None:
+    by.dropout.forward(Dropout(grads[0], *inputs[1:]), into["src"])
+
+
+dropout = Op("dropout", Dropout, reference, forward, backward)
 
 
 def draw_seed(device: torch.device) -> Tensor:

@@ -1,32 +1,34 @@
 """Weight folding as one op: written in PyTorch it is dozens of tiny launches."""
 
-import torch
-
-from ..precision import cast
+from ..backends import Launchers
+from ..core.layout import Gradients
+from ..core.precision import accumulator
+from ..reference.fold import Fold, Folded
 from ..reference.fold import fold as reference
-from ..reference.fold import moments, with_self_vector
-from ..signatures import Fold, Folded, accumulator
-from .primitive import Outputs, Primitive
+from .op import Op, Tensors
 
 
-def _fake(inputs: Fold) -> Outputs:
-    weight = inputs.weight_a
-    dtypes = [weight.dtype] * 2 + [accumulator(weight.dtype)] * 4
-    shapes = zip(inputs.output_shapes(), dtypes, strict=True)
-    return tuple(weight.new_empty(shape, dtype=dtype) for shape, dtype in shapes)
+def forward(by: Launchers, inputs: Fold) -> Folded:
+    weight, key, dtype = inputs.weight_a, inputs.weight_key, inputs.dtype
+    width, lines = weight.shape[0], inputs.vectors.shape[0] + (inputs.self_vector is not None)
+    bias = weight.new_empty(width, dtype=accumulator(dtype))
+    node_weight = bias.new_empty(
+        width * (1 + (inputs.weight_query is not None)), width, dtype=dtype
+    )
+    out = Folded(
+        node_weight,
+        None if key is None else node_weight.new_empty(width, width),
+        bias,
+        bias.new_empty(lines, width),
+        None if inputs.norm_weight is None else bias.new_empty(lines, 2),
+        None if key is None or key.shape[1] == width else bias.new_empty(lines, width),
+    )
+    by.fold.forward(inputs, out)
+    return out
 
 
-_fold = Primitive(Fold, reference, _fake, rounds=False)
+def backward(by: Launchers, inputs: Fold, _: Tensors, grads: Tensors, into: Gradients) -> None:
+    by.fold.backward(inputs, Folded(*grads), into)
 
 
-def fold(inputs: Fold, per_edge: bool, backend: str) -> Folded:
-    if not per_edge or backend != "triton":
-        return Folded(*_fold(inputs, backend))
-    # The Triton kernel suits a short table; a vector per edge is work for cuBLAS. The tables of
-    # the unit vectors are the folded weights that it needs.
-    wide = accumulator(inputs.weight_a.dtype)
-    vectors = with_self_vector(cast(inputs.vectors, wide), inputs.self_vector)
-    units = torch.eye(vectors.size(1), dtype=inputs.weight_a.dtype, device=vectors.device)
-    *weights, hidden, _, key = _fold(Fold(*inputs[:6], units, None), backend)  # type: ignore[call-arg]
-    edge_key = vectors @ key if key.size(0) else key
-    return Folded(weights[0], weights[1], weights[2], vectors @ hidden, moments(vectors), edge_key)
+fold = Op("fold", Fold, reference, forward, backward, rounds=False)

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from ..backends import backend_for, kernels, needs_plain_pytorch, why_unavailable
-from ..layout import View
+from .. import cpu
+from ..backends import backend_of, why_unavailable
+from ..core.layout import View
+from ..core.private import is_compiling, needs_standard_ops
 from ..reference import hops as reference
 from ..reference.hops import Hops
-from .primitive import is_symbolic
+from .op import is_symbolic
 
 
 def _search(graph: Tensor, view: View, max_hops: int, pairs: bool, max_entries: int) -> Hops:
@@ -20,10 +22,10 @@ def _search(graph: Tensor, view: View, max_hops: int, pairs: bool, max_entries: 
         )
     # An index built under inference_mode must still be one that backward may save.
     with torch.inference_mode(False):
-        if backend_for(graph.device) == "reference" or why_unavailable("cpu"):
+        if backend_of(graph) == "reference" or why_unavailable("cpu"):
             hops = reference.search_hops(graph, view, max_hops, pairs, max_entries)
         else:
-            hops = kernels("cpu").search_hops(graph.cpu(), view, max_hops, pairs, max_entries)
+            hops = cpu.Launchers.hops.search_hops(graph.cpu(), view, max_hops, pairs, max_entries)
         if hops is None:
             raise ValueError(
                 f"max_hops={max_hops} joins more than max_entries={max_entries} pairs of nodes: "
@@ -64,9 +66,9 @@ def search_hops(
     nodes = view.num_targets
     if graph.is_meta:
         return _empty(graph, view, max_hops, pairs, nodes), nodes
-    if needs_plain_pytorch() and (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+    if needs_standard_ops() and (is_compiling() or torch.jit.is_tracing()):
         return reference.search_hops(graph, view, max_hops, pairs, max_entries), nodes  # type: ignore[return-value]
-    if is_symbolic(graph) and not needs_plain_pytorch():
+    if is_symbolic(graph) and not needs_standard_ops():
         return Hops(*_search_op(graph, list(view), max_hops, pairs, max_entries)), nodes
     hops = _search(graph, view, max_hops, pairs, max_entries)
     return hops, int(hops.ptr.diff().max()) if pairs and nodes else 0

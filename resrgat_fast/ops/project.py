@@ -1,17 +1,31 @@
-"""Two linear maps of one input. Only the CPU has a kernel: on a GPU, cuBLAS is the kernel."""
+"""Two linear maps of one input."""
 
+from torch import Tensor
+
+from ..backends import Launchers
+from ..core.layout import Gradients
+from ..reference.project import Parts, Project
 from ..reference.project import project as reference
-from ..signatures import Project
-from .primitive import Outputs, Primitive
+from .op import Op, Tensors
 
 
-def _fake(inputs: Project) -> Outputs:
-    shape = (inputs.x.size(0), inputs.weight.size(0) // 2)
-    return inputs.x.new_empty(shape), inputs.x.new_empty(shape)
+def divide(by: Launchers, whole: Tensor, count: int) -> Parts:
+    """Of `[N, count * C]` of memory. One product fills it on a GPU; C++ reads contiguous parts."""
+    lines, width = whole.shape[0], whole.shape[1] // count
+    if by.reads_strided:
+        return Parts(tuple(whole.split_with_sizes((width,) * count, 1)), whole)
+    return Parts(whole.view(count, lines, width).unbind(), None)
 
 
-_project = Primitive(Project, reference, _fake)
+def forward(by: Launchers, inputs: Project) -> Tensors:
+    x, width = inputs.x, inputs.weight.shape[0] // 2
+    out = x.new_empty(x.shape[0], width), x.new_empty(x.shape[0], width)
+    by.project.forward(inputs, Parts(out, None))
+    return out
 
 
-def project(inputs: Project, backend: str) -> Outputs:
-    return _project(inputs, backend) if backend == "cpu" else reference(inputs)
+def backward(by: Launchers, inputs: Project, _: Tensors, grads: Tensors, into: Gradients) -> None:
+    by.project.backward(inputs, Parts(grads, None), into, False)
+
+
+project = Op("project", Project, reference, forward, backward)

@@ -1,11 +1,26 @@
 """Dropout whose mask is a hash of (seed, stream, line, column), the same on every backend."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from ..signatures import Dropout
+from ..core.layout import Ids, Shape
+
+# One seed serves several dropouts, each with a stream of its own.
+INPUT_STREAM, MESSAGE_STREAM, ATTENTION_STREAM, GATE_STREAM, UPDATE_STREAM = range(5)
 
 _LOW_32 = 0xFFFFFFFF
+
+
+class Dropout(NamedTuple):
+    src: Tensor
+    seed: Ids  # int64 [1], below 2^62
+    dropout: float
+    stream: int
+
+    def shapes(self) -> tuple[Shape, ...]:
+        return ((self.src.shape[0], self.src.shape[-1]),)
 
 
 def threshold(dropout: float) -> int:

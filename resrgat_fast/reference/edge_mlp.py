@@ -1,11 +1,33 @@
 """The residual edge MLP, on folded weights."""
 
+from typing import NamedTuple
+
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..signatures import NORM_EPS, EdgeMlp
+from ..core.layout import Ids, Shape, View, num_nodes, table_lines
+from ..core.precision import NORM_EPS
 from .edges import message_lines
 from .fold import moments
+
+
+class EdgeMlp(NamedTuple):
+    x: Tensor
+    node_hidden: Tensor | None
+    edge_hidden: Tensor  # an edge table
+    edge_moments: Tensor | None  # an edge table; None for no norm
+    bias_a: Tensor
+    weight_b: Tensor
+    bias_b: Tensor
+    graph: Ids
+    view: View  # PER_ROW or PER_EDGE
+    edge_dim: int
+    residual: bool
+
+    def shapes(self) -> tuple[Shape, ...]:
+        width, table = self.x.shape[-1], table_lines(self.view, self.edge_hidden)
+        nodes = num_nodes(self.view), width
+        return nodes, nodes, (table, width), (table, 2), (width,), (width, width), (width,)
 
 
 def edge_mlp(inputs: EdgeMlp) -> tuple[Tensor, ...]:

@@ -1,36 +1,71 @@
 """Rewrites a layer's parameters so that its first linear map runs on nodes and relations."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from ..signatures import Fold, Folded
+from ..core.layout import Shape
 
 
-def fold(inputs: Fold) -> tuple[Tensor, ...]:
+class Fold(NamedTuple):
+    weight_a: Tensor
+    bias_a: Tensor
+    norm_weight: Tensor | None  # both or neither
+    norm_bias: Tensor | None
+    weight_query: Tensor | None
+    weight_key: Tensor | None  # with or without columns for the edge vector
+    vectors: Tensor
+    self_vector: Tensor | None
+    per_edge: bool  # whether there is a vector for each edge, and not for each type
+    dtype: torch.dtype  # of the products with nodes
+
+    def shapes(self) -> tuple[Shape, ...]:
+        return fold_shapes(self.weight_a.shape[0], self)
+
+
+class Folded(NamedTuple):
+    """The first two have the products' dtype, and the rest its accumulator."""
+
+    node_weight: Tensor  # W_x, above any W_Q
+    key_weight: Tensor | None  # W_Km
+    bias: Tensor
+    edge_hidden: Tensor  # these three have a line for each vector, and then for the self vector
+    edge_moments: Tensor | None  # mean and variance, if there is a norm
+    edge_key: Tensor | None
+
+
+def fold_shapes(width: int, inputs: Fold) -> tuple[Shape, ...]:
+    if (inputs.norm_weight is None) != (inputs.norm_bias is None):
+        raise ValueError("norm_weight and norm_bias must both be tensors, or both be None")
+    vectors, key = inputs.vectors.shape, inputs.weight_key
+    joined = width + vectors[-1]
+    keyed = joined if key is not None and key.shape[-1] > width else width
+    weights = (width, joined), (width,), (joined,), (joined,), (width, width), (width, keyed)
+    return *weights, (vectors[0], vectors[-1]), (vectors[-1],)
+
+
+def fold(inputs: Fold) -> Folded:
     """`W_A layer_norm([x; a]) + b_A = rstd * (W_x x + W_a a) + bias`.
 
-    `[W_x, W_a]` is `W_A diag(gamma)` less each row's mean, which does the norm's centring.
+    `[W_x, W_a]` is `W_A diag(gamma)` less each line's mean, which does the norm's centring.
     """
-    weight, bias = inputs.weight_a, inputs.bias_a
+    weight, bias, edge_moments = inputs.weight_a, inputs.bias_a, None
     vectors = with_self_vector(inputs.vectors, inputs.self_vector)
     width, edge_dim = weight.size(0), vectors.size(1)
     if inputs.norm_weight is not None and inputs.norm_bias is not None:
         bias = weight @ inputs.norm_bias + bias
         weight = weight * inputs.norm_weight
         weight = weight - weight.mean(1, keepdim=True)
+        edge_moments = moments(vectors)
     node_weight, edge_weight = weight.split([width, edge_dim], 1)
-    key_weight, edge_key = inputs.weight_key, weight.new_empty(0, width)
-    if key_weight.size(1) > width:
+    if inputs.weight_query is not None:
+        node_weight = torch.cat([node_weight, inputs.weight_query])
+    key_weight, edge_key = inputs.weight_key, None
+    if key_weight is not None and key_weight.size(1) > width:
         key_weight, edge_key_weight = key_weight.split([width, edge_dim], 1)
         edge_key = vectors @ edge_key_weight.T
-    return Folded(
-        node_weight=torch.cat([node_weight, inputs.weight_query]),
-        key_weight=key_weight,
-        bias=bias,
-        edge_hidden=vectors @ edge_weight.T,
-        edge_moments=moments(vectors),
-        edge_key=edge_key,
-    )
+    return Folded(node_weight, key_weight, bias, vectors @ edge_weight.T, edge_moments, edge_key)
 
 
 def with_self_vector(vectors: Tensor, self_vector: Tensor | None) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..layout import View
-from .edges import stored_edges, sum_by
+from ..core.layout import View
+from ..core.private import is_compiling
+from .edges import SOURCES, TARGETS, TYPES, of_each_edge, sum_by
 
 _BLOCK_EDGES = 2**21  # followed at once; bounds the working memory
 
@@ -43,7 +44,9 @@ class _Search:
 
     def __init__(self, graph: Tensor, view: View, max_hops: int) -> None:
         self.nodes, self.types, self.max_hops = view.num_targets, view.num_types, max_hops
-        source, target, edge_type = stored_edges(graph, view)
+        source, target, edge_type = (
+            of_each_edge(kind, graph, view).long() for kind in (SOURCES, TARGETS, TYPES)
+        )
         order = target.sort().indices
         self.source, self.edge_type = source[order], edge_type[order]
         self.degree = sum_by(torch.ones_like(target), target, self.nodes)
@@ -95,7 +98,7 @@ def search_hops(
 ) -> Hops | None:
     """Returns None, before any is stored, if there are more than `max_pairs` pairs to keep."""
     search, nodes = _Search(graph, view, max_hops), view.num_targets
-    readable = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    readable = not (is_compiling() or torch.jit.is_tracing())
     if readable and pairs and nodes**2 > max_pairs:
         sizes = (len(found) for _, found in search.run(0, nodes, True))
         if any(total > max_pairs for total in itertools.accumulate(sizes)):

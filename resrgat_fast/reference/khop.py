@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..layout import View
+from ..core.layout import Ids, Shape, View
+from ..core.private import is_compiling
 from .edges import message_lines, sum_by
 from .hops import owners
 
@@ -13,31 +14,41 @@ from .hops import owners
 class KHop(NamedTuple):
     """`graph` holds the reversed edges, so its rows are the distinct (target, type) pairs."""
 
-    values: Tensor  # [rows, C]: the sum over each row's edges; float32 or float64
-    weight: Tensor  # [R, K], of the same dtype; R is at least view.num_types
-    ptr: Tensor  # these three as in `Hops`
-    node: Tensor
-    distance: Tensor
-    graph: Tensor
+    values: Tensor  # the sum over each row's edges; float32 or float64
+    weight: Tensor  # by type and hop, of the same dtype
+    ptr: Ids  # these three as in `Hops`
+    node: Ids
+    distance: Ids
+    graph: Ids
     view: View
+    max_hops: int
     longest: int  # an upper bound on the length of a list
+
+    def shapes(self) -> tuple[Shape, ...]:
+        types = max(self.weight.shape[0], self.view.num_types)
+        return (self.view.num_rows, self.values.shape[-1]), (types, self.max_hops)
 
 
 class KHopTypes(NamedTuple):
-    values: Tensor  # [R, C]; float32 or float64
-    weight: Tensor  # [R, K], of the same dtype
-    counts: Tensor  # int32 [N, at most R, K]
+    values: Tensor  # by type; float32 or float64
+    weight: Tensor  # by type and hop, of the same dtype
+    counts: Ids  # as in `Hops`
+
+    def shapes(self) -> tuple[Shape, ...]:
+        _, types, max_hops = self.counts.shape
+        types = max(self.weight.shape[0], types)
+        return (types, self.values.shape[-1]), (types, max_hops)
 
 
 def khop_propagate(inputs: KHop) -> tuple[Tensor, ...]:
     """`out[i] = sum of weight[type(row), distance(j, i)] * values[row]`, over the rows of all j."""
-    values, weight, _, node, distance, graph, view, _ = inputs
+    values, weight, _, node, distance, graph, view, _, _ = inputs
     nodes, max_hops = view.num_sources, weight.size(1)
     origin, row_type = message_lines(graph, view, weight.size(0))
     weighted = weight.index_select(0, row_type).unsqueeze(2) * values.unsqueeze(1)
     sent = sum_by(weighted, origin, nodes).flatten(0, 1)  # by origin and distance
     line, receiver = node[0].long() * max_hops + distance[0].long(), owners(distance[0])
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if is_compiling() or torch.jit.is_tracing():
         return (sum_by(sent.index_select(0, line), receiver, nodes),)
     size = max(len(sent), 1)  # in pieces, so that no tensor has a line for every pair
     pieces = zip(line.split(size), receiver.split(size), strict=True)

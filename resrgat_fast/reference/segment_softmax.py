@@ -1,10 +1,23 @@
 """Softmax within segments."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from ..signatures import Softmax
+from ..core.layout import Ids, Shape
 from .edges import sum_by
+
+
+class SegmentSoftmax(NamedTuple):
+    src: Tensor
+    ptr: Ids  # these three as in `Groups`; the segments cover src
+    members: Ids | None
+    longest: int
+
+    def shapes(self) -> tuple[Shape, ...]:
+        lines = self.src if self.members is None else self.members
+        return ((lines.shape[0], self.src.shape[-1]),)
 
 
 def softmax_by(src: Tensor, index: Tensor, size: int) -> Tensor:
@@ -16,7 +29,7 @@ def softmax_by(src: Tensor, index: Tensor, size: int) -> Tensor:
     return weight / total.masked_fill(total == 0, 1).index_select(0, index)
 
 
-def segment_softmax(inputs: Softmax) -> tuple[Tensor, ...]:
+def segment_softmax(inputs: SegmentSoftmax) -> tuple[Tensor, ...]:
     src, ptr, members, _ = inputs
     position = torch.arange(src.size(0), device=src.device)
     index = torch.searchsorted(ptr.long(), position, right=True) - 1

@@ -1,23 +1,29 @@
 """How a prepared graph is stored: one int32 buffer, and the host integers that describe it.
 
 A *slot* is an edge's position once edges are sorted by target. A *row* is a distinct
-(source, type) pair: all of its edges carry the same message. Self edges are never stored.
-`csrc/graph.h` mirrors this file.
+(source, type) pair: all of its edges carry the same message. A *line* is `tensor[i]` of any
+matrix, whatever it stands for. Self edges are never stored. `csrc/graph.h` mirrors this file.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+import itertools
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .checks import is_exporting
+from .private import is_compiling, is_exporting
 
 MAX_ITEMS = 2**31 - 2  # edges plus nodes: ids are int32
 MAX_TYPES = 2**24
 
 # What one line of a message, key or value tensor stands for.
 PER_ROW, PER_EDGE, PER_SOURCE = range(3)
+
+Ids = Annotated[Tensor, "integers"]  # an op's input that has no gradient
+Shape = tuple[int, ...]
+# The tensors that backward fills, by the name of their input. The others are not wanted.
+Gradients = dict[str, Tensor | None]
 
 
 class View(NamedTuple):
@@ -33,7 +39,8 @@ class View(NamedTuple):
     num_sources: int
     num_targets: int
     num_edges: int
-    num_rows: int  # may include trailing rows that have no edge and belong to no source or type
+    # 0 if rows were not asked for. Trailing rows may have no edge, and no source or type.
+    num_rows: int
     num_types: int  # above every edge type
     typed: int
     max_in_degree: int  # upper bounds
@@ -44,9 +51,9 @@ class View(NamedTuple):
     drop_loops: int = 0  # ignore stored edges whose source equals their target
 
     def reading(
-        self, lines: int, num_self: int = 0, self_offset: int = 0, drop_loops: bool = False
+        self, lines: int, num_self: int = 0, self_offset: int = 0, drop_loops: int = 0
     ) -> "View":
-        return View(*self[:8], lines, num_self, self_offset, int(drop_loops))  # type: ignore[call-arg]
+        return View(*self[:8], lines, num_self, self_offset, drop_loops)  # type: ignore[call-arg]
 
 
 class Arrays(NamedTuple):
@@ -70,15 +77,15 @@ class Arrays(NamedTuple):
     rows_by_type: Tensor
 
 
-_NUM_PARTS = len(Arrays._fields)
-
-
 class Groups(NamedTuple):
     """Segment `s` is `members[ptr[s]:ptr[s + 1]]`, or that range itself without `members`."""
 
     ptr: Tensor
     members: Tensor | None
     longest: int  # an upper bound
+
+
+_PARTS = {name: at for at, name in enumerate(Arrays._fields)}
 
 
 def _lengths(view: View) -> list[int]:
@@ -91,40 +98,44 @@ def _lengths(view: View) -> list[int]:
     ]
 
 
-def _padding(length: int) -> int:
-    return 3 - (length + 3) % 4  # every part starts on a 16-byte boundary
+def starts(view: View) -> list[int]:
+    """Where each part starts, on a 16-byte boundary; and last, the buffer's size."""
+    return [0, *itertools.accumulate([(length + 3) // 4 * 4 for length in _lengths(view)])]
 
 
-def buffer_size(view: View) -> int:
-    return sum(length + _padding(length) for length in _lengths(view))
+def _slices(view: View) -> list[slice]:
+    return [slice(at, at + size) for at, size in zip(starts(view), _lengths(view), strict=False)]
+
+
+_known_slices = functools.lru_cache(maxsize=64)(_slices)
 
 
 @torch.library.custom_op("resrgat_fast::graph_part", mutates_args=())
-def _copy_part(graph: Tensor, view: list[int], part: int) -> Tensor:
-    return _split(graph, View(*view))[part].clone()
+def _copy_part(graph: Tensor, view: list[int], at: int) -> Tensor:
+    return graph[_slices(View(*view))[at]].clone()
 
 
 @_copy_part.register_fake
-def _(graph: Tensor, view: list[int], part: int) -> Tensor:
-    return graph.new_empty(_lengths(View(*view))[part])
+def _(graph: Tensor, view: list[int], at: int) -> Tensor:
+    return graph.new_empty(_lengths(View(*view))[at])
+
+
+def part(graph: Tensor, view: View, name: str) -> Tensor:
+    """One field of `Arrays`."""
+    if is_compiling() and not is_exporting():
+        # A traced slice would specialise on the padding.
+        return _copy_part(graph, list(view), _PARTS[name])
+    hashable = type(graph) is Tensor and not torch.jit.is_tracing()
+    return graph[(_known_slices if hashable else _slices)(view)[_PARTS[name]]]
 
 
 def unpack(graph: Tensor, view: View) -> Arrays:
-    if torch.compiler.is_compiling() and not is_exporting():
-        # Traced slices would specialise on the padding. The compiler drops the unused copies.
-        return Arrays(*[_copy_part(graph, list(view), part) for part in range(_NUM_PARTS)])
-    return _split(graph, view)
+    return Arrays(*[graph[at] for at in _slices(view)])
 
 
-def _split(graph: Tensor, view: View) -> Arrays:
-    sizes = [size for length in _lengths(view) for size in (length, _padding(length))]
-    return Arrays(*graph.split_with_sizes(sizes)[::2])
-
-
-def pack(arrays: Sequence[Tensor]) -> Tensor:
-    zeros = arrays[0].new_zeros(3)
-    parts = [part for array in arrays for part in (array, zeros[: _padding(len(array))])]
-    return torch.cat(parts).int()
+def num_nodes(view: View) -> int:
+    """The lines of a tensor that covers the sources of all edges, self edges included."""
+    return max(view.num_sources, view.self_offset + view.num_self)
 
 
 def num_lines(view: View) -> int:
@@ -132,6 +143,9 @@ def num_lines(view: View) -> int:
     return (view.num_rows if view.lines == PER_ROW else view.num_edges) + view.num_self
 
 
-def row_of_edge(arrays: Arrays) -> Tensor:
-    rows = arrays.row_of_slot
-    return torch.empty_like(rows).scatter(0, arrays.edge_of_slot.long(), rows)
+def table_lines(view: View, table: Tensor | None) -> int:
+    """The lines that an edge table must have, which are its own if they will do."""
+    given = 0 if table is None else table.shape[0]
+    if view.lines == PER_ROW:
+        return max(given, view.num_types + (view.num_self > 0))
+    return given if given == view.num_edges + 1 else view.num_edges + view.num_self

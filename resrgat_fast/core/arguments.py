@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex, Index
 
-_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+from .precision import autocasting
+
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -21,9 +23,9 @@ def _dense(name: str, tensor: object) -> Tensor:
 
 def check_shape(name: str, tensor: Tensor, shape: tuple[int | str, ...]) -> None:
     """A string in `shape` names a size that is free."""
-    fits = tensor.dim() == len(shape)
-    for size, expected in zip(tensor.shape, shape, strict=False):
-        fits = fits and (isinstance(expected, str) or size == expected)
+    fits = tensor.ndim == len(shape)
+    for size, expected in zip(tensor.shape, shape):  # noqa: B905 (the keyword is slow)
+        fits = fits and (type(expected) is str or size == expected)
     if not fits:
         wanted = ", ".join(map(str, shape))
         raise ValueError(f"{name} must have shape [{wanted}], got {list(tensor.shape)}")
@@ -36,10 +38,10 @@ def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
 
 def check_indices(name: str, tensor: object, shape: tuple[int | str, ...] | None) -> Tensor:
     """Returns the indices as a plain tensor."""
-    if isinstance(tensor, (EdgeIndex, Index)):
-        tensor = tensor.as_tensor()
-    tensor = _dense(name, tensor)
-    if name == "edge_type" and (tensor.is_floating_point() or tensor.dim() > 1):
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+        unwrapped = tensor.as_tensor() if isinstance(tensor, (EdgeIndex, Index)) else tensor
+        tensor = _dense(name, unwrapped)
+    if name == "edge_type" and (tensor.ndim > 1 or tensor.is_floating_point()):
         raise ValueError(
             f"edge_type must be one integer per edge, got {tensor.dtype} of shape "
             f"{list(tensor.shape)}; pass edge features as edge_attr="
@@ -51,31 +53,21 @@ def check_indices(name: str, tensor: object, shape: tuple[int | str, ...] | None
     return tensor
 
 
-def is_exporting() -> bool:
-    # In torch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`.
-    return torch.compiler._is_exporting_flag
-
-
-def autocasting(device: torch.device) -> bool:
-    return device.type != "meta" and torch.is_autocast_enabled(device.type)
-
-
 def check_features(
     name: str, tensor: object, shape: tuple[int | str, ...] | None, like: Tensor | None = None
 ) -> None:
     """`like` gives the device and, outside autocast, the dtype."""
-    tensor = _dense(name, tensor)
-    if tensor.dtype not in _FLOATS:
-        raise ValueError(f"{name} must be floating point, got {tensor.dtype}")
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+        tensor = _dense(name, tensor)
+    if (dtype := tensor.dtype) not in FLOATS:
+        raise ValueError(f"{name} must be floating point, got {dtype}")
     if shape is not None:
         check_shape(name, tensor, shape)
-    if like is None:
+    if like is None or (dtype is like.dtype and tensor.device == like.device):
         return
     check_device(name, tensor, like.device)
-    if tensor.dtype != like.dtype and (
-        not autocasting(like.device) or torch.float64 in (tensor.dtype, like.dtype)
-    ):
-        raise ValueError(f"{name} has dtype {tensor.dtype}, but {like.dtype} is expected")
+    if not autocasting(like.device) or torch.float64 in (dtype, like.dtype):
+        raise ValueError(f"{name} has dtype {dtype}, but {like.dtype} is expected")
 
 
 def check_probability(name: str, value: float) -> float:

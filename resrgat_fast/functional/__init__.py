@@ -1,0 +1,1 @@
+"""The public ops. Each checks its caller's arguments, prepares the graph, and calls `ops`."""

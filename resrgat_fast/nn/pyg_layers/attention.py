@@ -1,0 +1,110 @@
+"""What the three attention layers share."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch_geometric.nn import Linear
+from torch_geometric.utils.loop import compute_loop_attr
+
+from ...core.arguments import check_features, check_probability
+from ...core.layout import PER_SOURCE, View
+from ...core.precision import cast, state_dtype
+from ...core.private import child, parameter
+from ...functional.segment_sum import segment_sum, weighted_sum
+from ...graph import Graph
+from ...ops.dropout import draw_seed, drop
+from ...ops.loop_features import loop_features
+from ...reference.dropout import ATTENTION_STREAM
+from ...reference.loop_features import LoopFeatures
+from ...reference.segment_sum import SOURCES_TO_EDGES
+from .base import DropIn
+
+
+class AttentionDropIn(DropIn):
+    @classmethod
+    def example(
+        cls, width: int, heads: int, edge_dim: int | None, relations: int
+    ) -> dict[str, Any]:
+        sizes = {"in_channels": width, "out_channels": width // heads, "heads": heads}
+        return {**sizes, "edge_dim": edge_dim}
+
+    def by_head(self, name: str, x: Tensor, what: str = "x") -> Tensor:
+        """`linear`, for a module that gives each head its channels."""
+        out, width = self.linear(name, x, what), self.heads * self.out_channels
+        if out.shape[-1] != width:
+            check_features(f"the output of {name}", out, ("N", width))
+        return out
+
+    def draw(self, like: Tensor) -> tuple[Tensor | None, float]:
+        """The seed and the rate of this call's dropout."""
+        if not (self.training and self.dropout):
+            return None, 0.0
+        return draw_seed(like.device), check_probability("dropout", self.dropout)
+
+    def join_heads(self, out: Tensor) -> Tensor:
+        return out if self.concat else out.unflatten(1, (self.heads, self.out_channels)).mean(1)
+
+
+class GatDropIn(AttentionDropIn):
+    """Self loops, residual and bias, as both of PyG's GAT layers treat them."""
+
+    def view(self, graph: Graph) -> View:
+        view = graph.view
+        if not self.add_self_loops:
+            return view.reading(PER_SOURCE)
+        sources, targets = view.num_sources, view.num_targets
+        loops: Any = torch.sym_min(sources, targets) if sources is not targets else sources
+        return view.reading(PER_SOURCE, loops, 0, 1)
+
+    def vector(self, name: str) -> Tensor:
+        """An attention vector, `[1, H, C]`. PyG would broadcast one that heads share."""
+        vector, shape = parameter(self, name), (1, self.heads, self.out_channels)
+        if not isinstance(vector, Tensor):
+            check_features(name, vector, shape)
+        return vector if vector.shape == shape else vector.expand(shape)
+
+    def edge_features(self, edge_attr: Tensor, graph: Graph, view: View, like: Tensor) -> Tensor:
+        """The caller's features, then those that `fill_value` gives the new loops."""
+        check_features("edge_attr", edge_attr, None, like)
+        edge_attr = edge_attr.unsqueeze(1) if edge_attr.ndim == 1 else edge_attr
+        lin = child(self, "lin_edge")
+        width = lin.in_channels if type(lin) is Linear and lin.in_channels > 0 else "C"
+        check_features("edge_attr", edge_attr, (view.num_edges, width))
+        if not self.add_self_loops:
+            return edge_attr
+        if isinstance(fill := self.fill_value, str) and fill in ("mean", "add", "sum"):
+            return loop_features(LoopFeatures(edge_attr, graph.buffer, view, fill == "mean"))[0]
+        edges = graph.edge_index
+        loop = edges[0] == edges[1]
+        edge_attr = edge_attr.masked_fill(loop.unsqueeze(1), 0)
+        edges = edges.masked_fill(loop, view.num_targets)  # to a spare node
+        loops = compute_loop_attr(edges, edge_attr, view.num_targets + 1, False, fill)
+        return torch.cat([edge_attr, cast(loops[: view.num_self], edge_attr.dtype)])
+
+    def finish(
+        self, found: tuple[Tensor, ...], inputs: Any, graph: Graph, x_target: Any, vector: Tensor
+    ) -> Any:
+        """The layer's result, from its attention's inputs and results."""
+        out, view = found[0], inputs.view
+        values = inputs.key if inputs.value is None else inputs.value
+        dtype = state_dtype(values.dtype, vector.dtype)  # as PyG's, under autocast
+        if inputs.return_weights:
+            edges = graph.edge_index
+            weights = cast(drop(found[1], inputs.seed, inputs.dropout, ATTENTION_STREAM), dtype)
+            returned = weights
+            if self.add_self_loops:
+                kept = F.pad(edges[0] != edges[1], (0, view.num_self), value=True)
+                loops = torch.arange(view.num_self, device=graph.device).expand(2, -1)
+                edges, returned = torch.cat([edges, loops], 1)[:, kept], weights[kept]
+                weights = torch.zeros_like(weights).index_put((kept,), returned)
+            if returned.requires_grad:
+                values = segment_sum(values, graph, SOURCES_TO_EDGES, view)
+                out = weighted_sum(weights, values, graph, view)
+        out = self.join_heads(cast(out, dtype))
+        if x_target is not None and child(self, "res") is not None:
+            out = out + self.linear("res", x_target)
+        if (bias := parameter(self, "bias")) is not None:
+            out = out + bias
+        return (out, (edges, returned)) if inputs.return_weights else out

@@ -1,0 +1,46 @@
+"""PyG's `GATv2Conv`."""
+
+from typing import Any
+
+import torch_geometric.nn as pyg
+from torch import Tensor
+
+from ...core.private import child
+from ...graph import as_graph
+from ...ops.segment_attention import gatv2_attention
+from ...reference.segment_attention import Gatv2Attention
+from .attention import GatDropIn
+
+
+class GATv2Conv(GatDropIn, pyg.GATv2Conv, stock=pyg.GATv2Conv):
+    """`torch_geometric.nn.GATv2Conv`. `edge_index` may also be a `Graph`."""
+
+    # propagate_type: (x: PairTensor, alpha: Tensor)
+    # edge_updater_type: (x: PairTensor, edge_attr: OptTensor)
+
+    def forward(
+        self,
+        x: Any,
+        edge_index: Any,
+        edge_attr: Tensor | None = None,
+        return_attention_weights: bool | None = None,
+    ) -> Any:
+        if self.why_stock(x, edge_index, edge_attr):
+            return self.run_stock(x, edge_index, edge_attr, return_attention_weights)
+        paired = isinstance(x, (tuple, list))
+        source, target = x if paired else (x, x)
+        key = query = self.by_head("lin_l", source)
+        if paired or not self.share_weights:
+            query = self.by_head("lin_r", target)
+        graph = as_graph(edge_index, None, (source.shape[0], target.shape[0]), source.device)
+        view, vector, edge_key = self.view(graph), self.vector("att"), None
+        if edge_attr is not None:
+            if child(self, "lin_edge") is None:
+                raise ValueError("edge_attr was passed, but the layer was built without edge_dim")
+            features = self.edge_features(edge_attr, graph, view, vector)
+            edge_key = self.by_head("lin_edge", features, "edge_attr")
+
+        seed, dropout = self.draw(key)
+        options = self.heads, float(self.negative_slope), dropout, bool(return_attention_weights)
+        inputs = Gatv2Attention(query, key, edge_key, vector, graph.buffer, seed, view, *options)
+        return self.finish(gatv2_attention(inputs), inputs, graph, target, vector)

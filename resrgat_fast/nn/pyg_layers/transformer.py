@@ -1,0 +1,94 @@
+"""PyG's `TransformerConv`."""
+
+from typing import Any
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor
+
+from ...backends import backend_of
+from ...core.arguments import check_features
+from ...core.layout import PER_SOURCE
+from ...core.precision import autocasting, working_dtype
+from ...core.private import child
+from ...functional.segment_attention import attend
+from ...graph import Graph, as_graph
+from ...ops.transformer import transformer
+from ...reference.segment_attention import DotAttention
+from ...reference.transformer import Transformer
+from .attention import AttentionDropIn
+
+
+class TransformerConv(AttentionDropIn, pyg.TransformerConv, stock=pyg.TransformerConv):
+    """`torch_geometric.nn.TransformerConv`. `edge_index` may also be a `Graph`."""
+
+    # propagate_type: (query: Tensor, key: Tensor, value: Tensor, edge_attr: OptTensor)
+
+    def why_stock(self, x: Any, edge_index: Any, edge_attr: Tensor | None = None) -> str | None:
+        if edge_attr is not None and child(self, "lin_edge") is None:
+            return "it has no edge_dim, so PyG adds edge_attr to the values as it is"
+        return super().why_stock(x, edge_index, edge_attr)
+
+    def forward(
+        self,
+        x: Any,
+        edge_index: Any,
+        edge_attr: Tensor | None = None,
+        return_attention_weights: bool | None = None,
+    ) -> Any:
+        if self.why_stock(x, edge_index, edge_attr):
+            return self.run_stock(x, edge_index, edge_attr, return_attention_weights)
+        weighs = isinstance(return_attention_weights, bool)
+        if isinstance(x, Tensor) and not weighs:
+            out = self._as_one_node(x, edge_index, edge_attr)
+            if out is not None:
+                return out
+        source, target = x if isinstance(x, (tuple, list)) else (x, x)
+        query, key = self.by_head("lin_query", target), self.by_head("lin_key", source)
+        value = self.by_head("lin_value", source)
+        graph = as_graph(edge_index, None, (source.shape[0], target.shape[0]), source.device)
+        edge_key, (seed, dropout) = self._edge_key(edge_attr, graph), self.draw(query)
+        view, scale = graph.view.reading(PER_SOURCE), self.out_channels**-0.5
+        options = view, self.heads, scale, True, dropout, weighs
+        inputs = DotAttention(query, key, value, edge_key, graph.buffer, seed, *options)
+        out, *weights = attend(inputs, graph)
+        out = self.join_heads(out)
+        if self.root_weight:
+            root = self.linear("lin_skip", target)
+            if child(self, "lin_beta") is None:
+                out = out + root
+            else:
+                gate = self.lin_beta(torch.cat([out, root, out - root], 1)).sigmoid()
+                out = gate * root + (1 - gate) * out
+        if not weighs:
+            return out
+        return out, (edge_index if isinstance(edge_index, Tensor) else graph.edge_index, weights[0])
+
+    def _as_one_node(self, x: Tensor, edge_index: Any, edge_attr: Tensor | None) -> Tensor | None:
+        """The usual call, with the four maps of `x` as one product; or None if it is not that."""
+        backend, width = backend_of(x), self.heads * self.out_channels
+        if backend != "triton" and (backend == "reference" or autocasting(x.device)):
+            return None
+        if not (self.root_weight and self.concat and child(self, "lin_beta") is None):
+            return None
+        weights, biases, shapes = [], [], ((width, x.shape[1]), (width,))
+        for name in ("lin_query", "lin_key", "lin_value", "lin_skip"):
+            own = self.own_weights(name)
+            if own is None or own[1] is None or (own[0].shape, own[1].shape) != shapes:
+                return None
+            weights.append(own[0])
+            biases.append(own[1])
+        check_features("x", x, None, weights[0])
+        graph = as_graph(edge_index, None, (x.shape[0], x.shape[0]), x.device)
+        edge_key, (seed, dropout) = self._edge_key(edge_attr, graph), self.draw(x)
+        tensors = x, torch.cat(weights), torch.cat(biases), edge_key, graph.buffer, seed
+        options = graph.view.reading(PER_SOURCE), self.heads, dropout, working_dtype(x, backend)
+        return transformer(Transformer(*tensors, *options), backend)[0]
+
+    def _edge_key(self, edge_attr: Tensor | None, graph: Graph) -> Tensor | None:
+        if child(self, "lin_edge") is None:
+            return None
+        if edge_attr is None:
+            raise ValueError(f"edge_attr is missing, but edge_dim is {self.edge_dim}")
+        check_features("edge_attr", edge_attr, (graph.num_edges, "C"))
+        return self.by_head("lin_edge", edge_attr, "edge_attr")

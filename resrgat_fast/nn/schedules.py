@@ -1,0 +1,206 @@
+"""The three orders in which a `ResRGATConv` calls the ops, the fastest first.
+
+`ops/resrgat.py` is the usual one. `by_steps` makes each of its steps a node. `by_edges` is the
+equations as written.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.layout import PER_EDGE, PER_ROW, View
+from ..core.precision import cast, state_dtype
+from ..core.private import child
+from ..functional.segment_sum import segment_sum, weighted_sum
+from ..graph import Graph
+from ..ops.dropout import draw_seed, drop
+from ..ops.edge_mlp import edge_mlp
+from ..ops.fold import fold
+from ..ops.project import project
+from ..ops.resrgat import resrgat
+from ..ops.segment_attention import dot_attention, masked_message_attention, message_attention
+from ..reference.dropout import ATTENTION_STREAM, INPUT_STREAM, MESSAGE_STREAM
+from ..reference.edge_mlp import EdgeMlp
+from ..reference.fold import Fold, Folded, with_self_vector
+from ..reference.project import Project
+from ..reference.resrgat import ResRgat
+from ..reference.segment_attention import DotAttention, MaskedMessageAttention, MessageAttention
+from ..reference.segment_sum import ROWS_TO_EDGES, SOURCES_TO_EDGES, TYPES_TO_EDGES
+from .call import Call
+from .modules import normalise, why_propagate
+
+Aggregate = tuple[Tensor, Tensor | None]  # and the weights after dropout, if they were asked for
+
+
+class Pass(NamedTuple):
+    """One application of the layer."""
+
+    x: Tensor  # the sources; for a pair of inputs, then the targets that self edges come from
+    targets: Tensor
+    graph: Graph
+    view: View  # PER_EDGE
+    seed: Tensor | None
+
+
+def aggregate(
+    call: Call, source: Tensor, target: Tensor, graph: Graph, weighs: bool, repeated: bool
+) -> Aggregate:
+    """Chooses a schedule, and runs it. `weighs` asks for the attention weights."""
+    view, wide, paired = graph.view, state_dtype(call.given, call.dtype), source is not target
+    call.check_vectors(view.num_edges)
+    x = targets = cast(target, wide)
+    if paired:
+        x = cast(source, wide) if call.self_vector is None else torch.cat([cast(source, wide), x])
+    selves = 0 if call.self_vector is None else view.num_targets, view.num_sources if paired else 0
+    random = call.dropout or call.input_dropout or call.attention_dropout
+    seed = draw_seed(x.device) if random else None
+
+    observed, transformed = why_propagate(call.conv) is not None, call.has_value
+    all_read = call.reads("norm", "a", "b", "query", "key", "value")
+    per_edge = call.input_dropout or (transformed and call.dropout) or not all_read
+    if per_edge or observed or (weighs and torch.is_grad_enabled()):
+        on = Pass(x, targets, graph, view.reading(PER_EDGE, *selves), seed)
+        return by_edges(call, on, weighs, observed)
+    inputs = ResRgat(  # type: ignore[call-arg]
+        x,
+        *call.a,
+        *call.norm,
+        call.query[0],
+        call.key[0],
+        call.table if call.edge_attr is None else _edge_vectors(call, graph),
+        call.self_vector,
+        *call.b,
+        graph.buffer,
+        seed,
+        view.reading(PER_ROW if call.edge_attr is None else PER_EDGE, *selves),
+        call.conv.heads,
+        call.dropout,
+        call.attention_dropout,
+        call.dtype,
+    )
+    if paired or transformed or repeated or weighs:
+        return by_steps(call, inputs, targets if paired else None, weighs)
+    return resrgat(inputs, call.backend)[0], None
+
+
+def by_steps(call: Call, inputs: ResRgat, targets: Tensor | None, weighs: bool) -> Aggregate:
+    """For a pair of inputs, a value transform, returned weights, or repeats, which share a fold."""
+    if call.folded is None:
+        wide = torch.promote_types(call.a[0].dtype, call.dtype)  # the repeats' gradients add up
+        call.folded = Folded(*fold(inputs.fold()._replace(dtype=wide), call.backend))
+    folded = call.folded
+    if targets is None:
+        projection = Project(cast(inputs.x, call.dtype), folded.node_weight, None)
+        node_hidden, query = project(projection, call.backend)
+    else:
+        node_hidden, query = map(call.product, (inputs.x, targets), folded.node_weight.chunk(2))
+    (messages,) = edge_mlp(inputs.edge_mlp(folded, node_hidden), call.backend)
+    value = call.linear("value", messages) if call.has_value else None
+    attention = inputs.attention(query, messages, folded.key_weight, folded.edge_key, value, weighs)
+    attend = masked_message_attention if call.dropout else message_attention
+    out, *alpha = attend(attention, call.backend)
+    return out, _dropped(call, alpha[0], inputs.seed) if weighs else None
+
+
+def by_edges(call: Call, on: Pass, weighs: bool, observed: bool) -> Aggregate:
+    """For input dropout, modules that must be called, hooks, and weights that get a gradient."""
+    conv, graph, view = call.conv, on.graph, on.view
+    reweighs = observed or (weighs and torch.is_grad_enabled())
+    masked = bool(call.dropout and call.reads("key") and not call.has_value and not reweighs)
+    folds = call.reads("norm", "a", "b") and not call.input_dropout
+    messages = _folded_mlp(call, on) if folds else _mlp_as_written(call, on)
+    if call.dropout and not masked:
+        update = drop(messages, on.seed, call.dropout, MESSAGE_STREAM)
+        messages = segment_sum(on.x, graph, SOURCES_TO_EDGES, view) + update
+    value = call.linear("value", messages) if call.has_value else None
+    out, *found = _attend(call, on, messages, value, masked, weighs or observed)
+    if not found:
+        return out, None
+
+    alpha, values = _dropped(call, found[0], on.seed), messages if value is None else value
+    if observed:
+        size = max(graph.num_sources, graph.num_targets), graph.num_targets
+        out = conv.propagate(conv.with_self_edges(graph), size=size, alpha=alpha, value=values)
+    elif reweighs:
+        out = weighted_sum(alpha, values, graph, view)
+    return out, alpha if weighs else None
+
+
+def _folded_mlp(call: Call, on: Pass) -> Tensor:
+    """Each edge's `W_B celu(...) + b_B`; without `dropout`, plus its source."""
+    by_row = call.edge_attr is None
+    vectors = call.table if by_row else _edge_vectors(call, on.graph)
+    inputs = *call.a, *call.norm, None, None, vectors, call.self_vector, not by_row, call.dtype
+    folded = Folded(*fold(Fold._make(inputs), call.backend))
+    view = on.view._replace(lines=PER_ROW) if by_row else on.view
+    first = call.product(on.x, folded.node_weight), folded.edge_hidden, folded.edge_moments
+    out = _second_layer(call, on, view, *first, folded.bias)
+    return segment_sum(out, on.graph, ROWS_TO_EDGES, view) if by_row else out
+
+
+def _mlp_as_written(call: Call, on: Pass) -> Tensor:
+    """The same."""
+    sources = segment_sum(on.x, on.graph, SOURCES_TO_EDGES, on.view)
+    joined = drop(_beside_vectors(call, on, sources), on.seed, call.input_dropout, INPUT_STREAM)
+    if call.has_norm:
+        joined = normalise(child(call.conv, "norm"), call.norm, joined, call.given)
+    if call.reads("a", "b"):
+        hidden = call.product(joined, call.a[0])
+        return _second_layer(call, on, on.view, None, hidden, None, call.a[1])
+    update = cast(call.linear("b", F.celu(call.linear("a", joined))), sources.dtype)
+    return update if call.dropout else sources + update
+
+
+def _second_layer(call: Call, on: Pass, view: View, *first: Any) -> Tensor:
+    last = on.graph.buffer, view, call.conv.edge_dim, not call.dropout
+    return edge_mlp(EdgeMlp(on.x, *first, *call.b, *last), call.backend)[0]  # type: ignore[call-arg]
+
+
+def _attend(
+    call: Call, on: Pass, messages: Tensor, value: Tensor | None, masked: bool, weighs: bool
+) -> tuple[Tensor, ...]:
+    conv, query = call.conv, call.linear("query", on.targets)
+    scale = (conv.channels // conv.heads) ** -0.5
+    common: Any = on.graph.buffer, on.seed, on.view, conv.heads, scale
+    last = call.attention_dropout, weighs
+    if call.key is None:
+        joined = _beside_vectors(call, on, messages) if conv.edge_in_key else messages
+        key, value = call.linear("key", joined), messages if value is None else value
+        return dot_attention(DotAttention(query, key, value, None, *common, False, *last))  # type: ignore[call-arg]
+    weight, edge_key = call.key[0], None
+    if conv.edge_in_key:
+        weight, of_vectors = weight.split([conv.channels, conv.edge_dim], 1)
+        edge_key = _on_edges(call, on, lambda vectors: call.product(vectors, of_vectors))
+    keys = query, messages, weight, edge_key
+    if masked:
+        inputs = MaskedMessageAttention(*keys, on.x, *common, *last, call.dropout)  # type: ignore[call-arg]
+        return masked_message_attention(inputs)
+    return message_attention(MessageAttention(*keys, value, *common, *last))  # type: ignore[call-arg]
+
+
+def _edge_vectors(call: Call, graph: Graph) -> Any:
+    """With `edge_attr`, one for each of the caller's edges."""
+    if call.table is None or call.edge_attr is None:
+        return call.edge_attr
+    return segment_sum(call.table, graph, TYPES_TO_EDGES) + call.edge_attr
+
+
+def _on_edges(call: Call, on: Pass, function: Any) -> Tensor:
+    """A function of the vector of each edge and self edge, taken of each type once if it can be."""
+    if call.edge_attr is None:
+        table = function(with_self_vector(call.table, call.self_vector))
+        return segment_sum(table, on.graph, TYPES_TO_EDGES, on.view)
+    vectors = _edge_vectors(call, on.graph)
+    if call.self_vector is not None:
+        vectors = torch.cat([vectors, call.self_vector.expand(on.view.num_self, -1)])
+    return function(vectors)
+
+
+def _beside_vectors(call: Call, on: Pass, lines: Tensor) -> Tensor:
+    return torch.cat([lines, _on_edges(call, on, lambda vectors: cast(vectors, lines.dtype))], 1)
+
+
+def _dropped(call: Call, alpha: Tensor, seed: Tensor | None) -> Tensor:
+    return cast(drop(alpha, seed, call.attention_dropout, ATTENTION_STREAM), call.given)
