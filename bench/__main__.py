@@ -12,8 +12,10 @@ from pathlib import Path
 import torch
 
 import resrgat_fast as rf
+from bench import gpu_static
+from bench.baselines import installed
 from bench.measure import OURS, Case, measure
-from bench.report import Report, Result, environment, pairs, table
+from bench.report import Report, Result, environment, pairs
 from bench.suites import SUITES
 from bench.workloads import WORKLOADS, Loader
 
@@ -40,7 +42,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
     if unknown := set(args.suites) - set(suites):
         parser.error(f"unknown suite {', '.join(sorted(unknown))}; choose from {', '.join(suites)}")
-    args.suites = args.suites or suites
+    # The estimates need Triton, and a GPU's own times make them needless.
+    estimates = args.device.type == "cpu" and installed("triton")
+    args.suites = args.suites or (suites if estimates else list(SUITES))
     for name in ("width", "heads", "scale", "threads"):
         if (value := getattr(args, name)) is not None and value <= 0:
             parser.error(f"--{name} must be positive, got {value}")
@@ -83,16 +87,22 @@ def main(argv: Sequence[str]) -> int:
         report.results.append(Result.of(suite, case, measure(case, args.device, args.seconds)))
         print(report.results[-1].markdown(), flush=True)
         report.write(args.out)  # after each case, so that a run cut short keeps what it has
-    if unknown := set(args.cases or ()) - {result.case for result in report.results}:
-        sys.exit(f"no case named {', '.join(sorted(unknown))} in {', '.join(args.suites)}")
     report.plot(args.out / "speedups.png")
 
-    if GPU_STATIC in args.suites and not args.cases:
-        from bench import gpu_static
-
-        report.gpu_static = gpu_static.report()
-        print(f"## {GPU_STATIC}\n\n{table(report.gpu_static)}\n")
+    if GPU_STATIC in args.suites:
+        report.estimates = gpu_static.report(
+            workloads=args.workloads or ["molecules"],
+            cases=args.cases or [],
+            rounds=1 + int(100 * args.seconds),
+            data=args.data and str(args.data.resolve()),
+            **{name: getattr(args, name) for name in ("scale", "width", "heads")},
+        )
+        print(report.estimates_markdown())
         report.write(args.out)
+    found = {result.case for result in report.results}
+    found |= {row["case"] for rows in report.estimates.values() for row in rows}
+    if unknown := set(args.cases or ()) - found:
+        sys.exit(f"no case named {', '.join(sorted(unknown))} in {', '.join(args.suites)}")
     print(f"Results are in {args.out}")
     return int(report.failed)
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the package offline, runs the tests and the benchmarks on a GPU, and writes
+# Builds the package offline, runs the main benchmarks and tests on a GPU, and writes
 # FOLDER/report.json, all within LIMIT seconds. A step that runs out of time keeps what it has.
 #
 #   [PYTHON=python3] [DEVICE=cuda] [LIMIT=480] bench/gpu_report.sh FOLDER [options of python -m bench]
@@ -47,19 +47,17 @@ cp -r "$work/source/." "$work/run"
 rm -r "$work"/run/{resrgat_fast,kernels}
 export PATH="$(dirname "$python"):$PATH" PYTHONPATH="$work/site"
 
-if step build 30 "$python" -m pip install --no-index --no-build-isolation --no-deps \
-    --target "$work/site" "$work/source"; then
-    # The GPU tests spend their time compiling, so each file gets a process. Status 5 means that
-    # a file has none of them.
+# The GPU needs no fast C++, so one build of it will do.
+if step build 20 env CMAKE_ARGS=-DRESRGAT_BUILDS=generic "$python" -m pip install --no-index \
+    --no-build-isolation --no-deps --target "$work/site" "$work/source"; then
+    # What matters most comes first, and goes without the baselines that are slow to compile.
+    bench layer 35 layer -w molecules fb15k237 --no-compile
+    bench pyg 47 pyg --no-compile
+    # These files keep to a few widths, and so compile little. Each gets a process.
     mkdir "$work/steps/tests"
-    find "$work/run/tests" -name 'test_*.py' ! -name test_triton_compile.py ! -name test_examples.py \
-        -printf '%f\n' >"$work/files"
-    step tests 60 env -C "$work/run" OMP_NUM_THREADS=1 xargs -a "$work/files" -P "$(nproc)" -I{} \
-        sh -c '"$0" -m pytest -q "tests/$1" -k "triton or gpu" --junitxml="$2/$1.xml" || [ $? = 5 ]' \
-        "$python" {} "$work/steps/tests" || true
-    bench layer 78 layer
-    bench ops 88 ops pyg
-    # Compiling baselines takes most of the time, so the last suites go without.
-    bench rest 96 wide softmax propagate star scaling --no-compile
+    printf 'test_%s.py\n' check compiled devices prepare golden >"$work/files"
+    step tests 82 env -C "$work/run" OMP_NUM_THREADS=1 xargs -a "$work/files" -P "$(nproc)" -I{} \
+        "$python" -m pytest -q tests/{} -k "triton or gpu" --junitxml="$work/steps/tests/{}.xml" || true
+    bench compiled 97 layer -w molecules
 fi
 "$python" "$root/bench/gather_report.py" "$work/steps" "$folder/report.json"

@@ -101,7 +101,7 @@ class Report:
     command: str
     environment: dict[str, Any]
     results: list[Result] = field(default_factory=list)
-    gpu_static: list[dict[str, Any]] = field(default_factory=list)
+    estimates: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # tables, by title
 
     @property
     def failed(self) -> bool:
@@ -112,9 +112,10 @@ class Report:
         (folder / "results.json").write_text(json.dumps(asdict(self), indent=1) + "\n")
         parts = [f"`{self.command}`\n\n{pairs(self.environment)}\n"]
         parts += [result.markdown() for result in self.results]
-        if self.gpu_static:
-            parts.append(f"## gpu-static\n\n{table(self.gpu_static)}\n")
-        (folder / "results.md").write_text("\n".join(parts))
+        (folder / "results.md").write_text("\n".join([*parts, self.estimates_markdown()]))
+
+    def estimates_markdown(self) -> str:
+        return "\n".join(f"## {title}\n\n{table(rows)}\n" for title, rows in self.estimates.items())
 
     def plot(self, path: Path) -> None:
         """One bar per case: our speed-up over the best form of its first baseline."""

@@ -92,3 +92,16 @@ def test_the_plain_baseline_is_the_same_layer(options, bipartite):
         torch.randn(20, 3).double() if "edge_dim" in options else None,
     )
     torch.testing.assert_close(PlainResRGAT(conv)(*args), conv(*args))
+
+
+@pytest.mark.simulated
+def test_the_estimates_are_labelled(tmp_path):
+    main(["gpu-static", "-c", "GATv2Conv", *SMALL, "--out", str(tmp_path)])
+    tables = json.loads((tmp_path / "results.json").read_text())["estimates"]
+    assert [title.split()[:2] for title in tables] == [
+        ["Estimated", "host"],
+        ["Estimated", "device"],
+    ]
+    for title, (row,) in tables.items():
+        assert title in (tmp_path / "results.md").read_text()
+        assert row["stock / ours"] == pytest.approx(row["stock"] / row["ours"])

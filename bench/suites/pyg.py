@@ -1,4 +1,4 @@
-"""Our TransformerConv, GATConv and GATv2Conv against PyG's, from raw edges."""
+"""Each drop-in against PyG's own layer, from raw edges."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,7 +8,6 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
-import resrgat_fast as rf
 from bench.baselines import (
     eager_and_compiled,
     turbo_gnn_attention,
@@ -18,20 +17,21 @@ from bench.baselines import (
 from bench.measure import OURS, Case, Contender, Timing, fastest
 from bench.suites.layer import saved_share
 from bench.workloads import Loader, Workload
+from resrgat_fast.nn.pyg_layers import DROP_INS, DropIn
 
 LINEAR = "linear layers"
 
 
 def layers(load: Loader, name: str) -> Iterator[Case]:
     work = load(name)
-    for layer in ("TransformerConv", "GATConv", "GATv2Conv"):
-        yield _case(work, layer)
+    for kind in DROP_INS.values():
+        yield _case(work, kind)
 
 
-def _case(work: Workload, layer: str) -> Case:
-    args = (work.width, work.width // work.heads, work.heads)
-    theirs = getattr(pyg, layer)(*args).to(work.device)
-    ours = getattr(rf, layer)(*args).to(work.device)
+def _case(work: Workload, kind: type[DropIn]) -> Case:
+    layer, options = kind.__name__, kind.example(work.width, work.heads, None, work.num_relations)
+    theirs, ours = kind.stock(**options).to(work.device), kind(**options).to(work.device)
+    types = [work.edge_type] * ("edge_type" in kind.edge_data)
     ours.load_state_dict(theirs.state_dict())
     x = work.random(work.num_nodes, work.width)
     leaves = [x, *theirs.parameters()]
@@ -40,9 +40,9 @@ def _case(work: Workload, layer: str) -> Case:
 
     contenders = [
         # A new tensor for each call, as from a data loader, so that no cache can serve it.
-        Contender(OURS, "raw edges", lambda: ours(x, work.edge_index.clone()), our_leaves),
+        Contender(OURS, "raw edges", lambda: ours(x, work.edge_index.clone(), *types), our_leaves),
         Contender(OURS, "prepared", lambda: ours(x, work.graph), our_leaves),
-        *eager_and_compiled("PyG", theirs, (x, work.edge_index), leaves),
+        *eager_and_compiled("PyG", theirs, (x, work.edge_index, *types), leaves),
         Contender(
             LINEAR,
             "",
