@@ -9,7 +9,7 @@ from common.gps import GPSEncoder, add_admpe, add_walks
 from common.graph_mixer import GraphMixer, add_patches
 from common.molecule_model import MoleculeModel
 from common.options import make_parser, parse, positive_float, positive_int
-from common.training import Results, Splits, fit, make_loaders, run_folder, write_results
+from common.training import Results, Splits, fit, make_loaders
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch_geometric.data import Batch
@@ -91,12 +91,13 @@ def main(argv: list[str] | None = None) -> Results:
     loaders = make_loaders(splits, args.batch_size, collate)
     name = f"admpe-{args.dataset}-{args.model}-{'with' if args.admpe else 'without'}"
     initial_reach = reach_by_bond(model, data.bond_names)
-    results = fit(name, model, loaders, data.objective, args)
-    if args.admpe:
-        results.update(initial_reach=initial_reach, reach=reach_by_bond(model, data.bond_names))
-        write_results(results, run_folder(name, args) / "results.json", args.results)
-        plot_reach(results, name, run_folder(name, args) / "reach.png")
-    return results
+
+    def add_reach(folder: Path, results: Results) -> None:
+        if args.admpe:
+            results.update(initial_reach=initial_reach, reach=reach_by_bond(model, data.bond_names))
+            plot_reach(results, name, folder / "reach.png")
+
+    return fit(name, model, loaders, data.objective, args, on_finish=add_reach)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from common.datasets import add_data_options, load_cora
 from common.objectives import Classification
 from common.options import make_parser, parse
+from common.run_folders import CannotResume
 from common.training import Loaders, Results, evaluate, fit, write_results
 from torch import Tensor, nn
 from torch_geometric.data import Data
@@ -45,10 +46,19 @@ def main(argv: list[str] | None = None) -> Results:
     loaders, objective = Loaders(*([graph] for graph in graphs)), Classification()
     num_classes = max(int(graph.y.max()) for graph in graphs) + 1
     plain = GAT(graphs[0].num_features, num_classes, args.dropout)
-    fast = rf.accelerate(copy.deepcopy(plain))
+    initial = copy.deepcopy(plain)
+
+    def fit_accelerated() -> Results:
+        fast = rf.accelerate(copy.deepcopy(initial))
+        return fit("cora-accelerated", fast, loaders, objective, args)
 
     pyg = fit("cora-pyg", plain, loaders, objective, args)
-    results = fit("cora-accelerated", fast, loaders, objective, args)
+    try:
+        results = fit_accelerated()
+    except CannotResume as refusal:  # the first training was cut short, so this one never began
+        print(refusal)
+        args.resume = False
+        results = fit_accelerated()
     swapped = evaluate(rf.accelerate(plain), loaders.test, objective, args.device)["accuracy"]
     results.update(pyg=pyg, pyg_weights_accelerated=swapped)
     write_results(results, args.results)

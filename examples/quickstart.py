@@ -2,6 +2,7 @@
 their syntax trees. This is the ogbg-code2 task in small, with nothing to download."""
 
 import random
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -14,7 +15,7 @@ from code2 import (
 )
 from common.options import parse
 from common.syntax_trees import load_source
-from common.training import Results, fit, run_folder, write_results
+from common.training import Results, fit
 from torch.utils.benchmark import Timer
 from torch_geometric.data import Batch
 
@@ -57,24 +58,24 @@ def main(argv: list[str] | None = None) -> Results:
     print(f"{len(train):,} functions to train on, and {len(test):,} from other files to test on")
     model, objective = NamePredictor(trees, args), NameObjective(trees.words)
     loaders = make_budget_loaders(trees, args)
-    results = fit("quickstart", model, loaders, objective, args)
 
-    sample = random.Random(args.seed).sample(test, min(8, len(test)))
-    show_guesses(model, objective, rf.Collate()(sample).to(args.device))
+    def compare(folder: Path, results: Results) -> None:
+        sample = random.Random(args.seed).sample(test, min(8, len(test)))
+        show_guesses(model, objective, rf.Collate()(sample).to(args.device))
 
-    conv = next(m for m in model.train().modules() if isinstance(m, rf.ResRGATConv))
-    batch = next(iter(loaders.train)).to(args.device)
-    times = time_layers(conv, batch, args.width)
-    results.update(baseline=constant_guess_f1(trees), speedup=times["plain"] / times["fused"])
-    write_results(results, run_folder("quickstart", args) / "results.json", args.results)
-    print(
-        f"\nHeld-out F1  {results['test']:.3f}, "
-        f"against {results['baseline']:.3f} for always guessing the commonest words\n"
-        f"Backend      {results['backend']}\n"
-        f"Speed-up     {results['speedup']:.1f}x over the plain layer ({times['fused']:.1f} ms "
-        f"against {times['plain']:.1f} ms, forward and backward, {batch.num_nodes:,} nodes)"
-    )
-    return results
+        conv = next(m for m in model.train().modules() if isinstance(m, rf.ResRGATConv))
+        batch = next(iter(loaders.train)).to(args.device)
+        times = time_layers(conv, batch, args.width)
+        results.update(baseline=constant_guess_f1(trees), speedup=times["plain"] / times["fused"])
+        print(
+            f"\nHeld-out F1  {results['test']:.3f}, "
+            f"against {results['baseline']:.3f} for always guessing the commonest words\n"
+            f"Backend      {results['backend']}\n"
+            f"Speed-up     {results['speedup']:.1f}x over the plain layer ({times['fused']:.1f} ms "
+            f"against {times['plain']:.1f} ms, forward and backward, {batch.num_nodes:,} nodes)\n"
+        )
+
+    return fit("quickstart", model, loaders, objective, args, on_finish=compare)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,22 @@
 """Trains ResRGAT on your own CSV file of SMILES strings and targets."""
 
-import random
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import torch
+from common import smiles_format_1
+from common.csv_files import write_csv
 from common.datasets import SPLITS
 from common.encoders import add_model_options, build_encoder
 from common.molecule_model import MoleculeModel
-from common.objectives import BinaryClassification, Regression
+from common.molecule_splits import Parts, repeats_across_splits, split_rows, without
+from common.objectives import BinaryClassification, Objective, Regression
 from common.options import make_parser, parse
-from common.smiles_table import Row, Unreadable, add_table_options, read_table
-from common.training import Results, Splits, fit, make_loaders, run_folder, write_results
+from common.run_folders import LEFT_OUT, find_checkpoint, next_folder
+from common.smiles_table import Table, add_table_options, read_table
+from common.training import Results, Splits, fit, make_loaders, write_results
 from torch import Tensor, nn
 from torch_geometric.data import Batch
 from torch_geometric.utils.smiles import e_map, x_map
@@ -23,43 +27,96 @@ SHOWN_ROWS = 10
 class Rescaled(nn.Module):
     """Lets the network work near 0 and 1 whatever the unit of the targets."""
 
+    mean: Tensor
+    std: Tensor
+
     def __init__(self, model: nn.Module, targets: Tensor) -> None:
         super().__init__()
         self.model = model
-        self.mean, self.std = nn.Buffer(targets.mean()), nn.Buffer(targets.std(correction=0))
+        self.mean, self.std = (
+            nn.Buffer(targets.mean().float()),
+            nn.Buffer(targets.std(correction=0).float()),
+        )
 
     def forward(self, batch: Batch) -> Tensor:
         return self.mean + self.std * self.model(batch)
 
 
-def report_unreadable(unreadable: list[Unreadable], path: Path) -> None:
-    for row in unreadable[:SHOWN_ROWS]:
+def read_without_leaks(args: Namespace) -> Table:
+    """A molecule that --split-column puts in several splits stays in the first."""
+    table = read_table(args)
+    if not args.split_column:
+        return table
+    repeats = [row for part in repeats_across_splits(split_rows(table.rows, args)) for row in part]
+    return Table(without(table.rows, repeats), sorted(table.left_out + repeats), table.binary)
+
+
+def describe(table: Table) -> None:
+    print(f"Read {len(table.rows):,} molecules; {len(table.left_out):,} rows are left out.")
+    for row in table.left_out[:SHOWN_ROWS]:
         print(f"  row {row.number}: {row.reason}: {row.smiles[:60]}")
-    if len(unreadable) > SHOWN_ROWS:
-        print(f"  ... all are listed in {path}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    pd.DataFrame(unreadable, columns=["row", "smiles", "reason"]).to_csv(path, index=False)
+    if not table.rows:
+        raise SystemExit("The file has no readable row")
+    targets = pd.Series([row.target for row in table.rows])
+    print(
+        f"{'Classification' if table.binary else 'Regression'}: targets from {targets.min():g} "
+        f"to {targets.max():g}, mean {targets.mean():g}."
+    )
+    if not table.binary and targets.nunique() == 2:
+        print(f"If these two values are classes, pass --positive={targets.max():g}.")
 
 
-def split_rows(rows: list[Row], args: Namespace) -> list[list[Row]]:
-    if args.split_column:
-        return [[row for row in rows if row.split == split] for split in SPLITS]
-    # By molecule, so that a repeated one is never both trained and tested on.
-    molecules = sorted({row.smiles for row in rows})
-    random.Random(args.seed).shuffle(molecules)
-    parts = [set(part) for part in Splits.cut(molecules, held_out=0.1)]
-    return [[row for row in rows if row.smiles in part] for part in parts]
+def list_left_out(table: Table, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_csv(folder / LEFT_OUT, ["row", "smiles", "reason"], table.left_out)
+    if table.left_out:
+        print(f"The rows that are left out are listed in {folder / LEFT_OUT}")
 
 
-def check_parts(parts: list[list[Row]], binary: bool) -> None:
+def check_parts(parts: Parts, binary: bool) -> None:
     for split, part in zip(SPLITS, parts, strict=True):
         if not part:
-            raise SystemExit(f"No readable row is in the {split} split")
-        if binary and len({row.target for row in part}) < 2:
             raise SystemExit(
-                f"Every target in the {split} split is {part[0].target:g}, but classification "
-                "needs both classes. Add rows, change --seed or give a --split-column."
+                f"The {split} split has no readable row with a molecule that the others lack"
             )
+        if (binary or split == "train") and len({row.target for row in part}) < 2:
+            raise SystemExit(
+                f"Every target in the {split} split is {part[0].target:g}, but it needs two "
+                "different ones. Add rows, change --seed or give a --split-column."
+            )
+    targets = torch.tensor([row.target for part in parts for row in part], dtype=torch.float64)
+    spread, rounding = targets.std(), (targets.float() - targets).abs().max()
+    if not (1e-30 < spread < 1e30 and rounding < 0.01 * spread):
+        raise SystemExit(
+            f"Targets from {targets.min():.12g} to {targets.max():.12g} do not fit float32. "
+            "Subtract a constant, change their unit or take their logarithm."
+        )
+
+
+def train(name: str, table: Table, parts: Parts, args: Namespace, rescale_loss: bool) -> Results:
+    splits = Splits(*([row.graph for row in part] for part in parts))
+    loaders = make_loaders(splits, args.batch_size)
+    encoder = build_encoder(args, len(e_map["bond_type"]), repeats=1)
+    model: nn.Module = MoleculeModel([len(kinds) for kinds in x_map.values()], args.width, encoder)
+    objective: Objective = BinaryClassification()
+    if not table.binary:
+        targets = torch.tensor([row.target for row in parts[0]], dtype=torch.float64)
+        model = Rescaled(model, targets)
+        objective = Regression(unit=model.std.item() if rescale_loss else 1.0)
+
+    @torch.no_grad()
+    def predict(folder: Path, results: Results) -> None:
+        output = torch.cat([model(batch.to(args.device)) for batch in loaders.test])
+        predictions = (output.sigmoid() if table.binary else output).tolist()
+        rows = ((*row[:3], value) for row, value in zip(parts[2], predictions, strict=True))
+        write_csv(folder / "test_predictions.csv", ["row", "smiles", "target", "prediction"], rows)
+        results.update(counts(table))
+
+    return fit(name, model, loaders, objective, args, partial(list_left_out, table), predict)
+
+
+def counts(table: Table) -> Results:
+    return {"molecules": len(table.rows), "unreadable": len(table.left_out)}
 
 
 def main(argv: list[str] | None = None) -> Results:
@@ -71,40 +128,26 @@ def main(argv: list[str] | None = None) -> Results:
     args = parse(parser, argv)
 
     name = f"smiles-{args.file.name.partition('.')[0]}"
-    folder = run_folder(name, args)
-    rows, unreadable = read_table(args)
-    print(f"Read {len(rows):,} molecules; {len(unreadable):,} rows could not be read.")
-    report_unreadable(unreadable, folder / "unreadable.csv")
-    if not rows:
-        raise SystemExit(f"{args.file} has no readable row")
-    targets = pd.Series([row.target for row in rows])
-    binary = bool(targets.isin([0, 1]).all())
-    print(
-        f"{'Classification' if binary else 'Regression'}: targets from {targets.min():g} "
-        f"to {targets.max():g}, mean {targets.mean():g}."
-    )
-    counts = {"molecules": len(rows), "unreadable": len(unreadable)}
-    if args.check:
-        write_results(counts, args.results)
-        return counts
+    checkpoint = None if args.check else find_checkpoint(name, args)
+    if checkpoint and checkpoint.begun_in_format == 1:
+        table, parts = smiles_format_1.rebuild(checkpoint, args)
+        describe(table)
+        return train(name, table, parts, args, rescale_loss=False)
 
-    parts = split_rows(rows, args)
-    check_parts(parts, binary)
-    splits = Splits(*([row.graph for row in part] for part in parts))
-    loaders = make_loaders(splits, args.batch_size)
-    encoder = build_encoder(args, len(e_map["bond_type"]), repeats=1)
-    model: nn.Module = MoleculeModel([len(kinds) for kinds in x_map.values()], args.width, encoder)
-    if not binary:
-        model = Rescaled(model, torch.tensor([row.target for row in parts[0]]))
-    results = fit(name, model, loaders, BinaryClassification() if binary else Regression(), args)
-    write_results(results | counts, folder / "results.json", args.results)
-
-    with torch.no_grad():
-        output = torch.cat([model(batch.to(args.device)) for batch in loaders.test])
-    table = pd.DataFrame([row[:3] for row in parts[2]], columns=["row", "smiles", "target"])
-    table["prediction"] = (output.sigmoid() if binary else output).tolist()
-    table.to_csv(folder / "test_predictions.csv", index=False)
-    return results | counts
+    table = read_without_leaks(args)
+    try:
+        describe(table)
+        if not args.check:
+            parts = split_rows(table.rows, args)
+            check_parts(parts, table.binary)
+    except SystemExit:
+        list_left_out(table, next_folder(name, args))  # these rows may be the cause
+        raise
+    if not args.check:
+        return train(name, table, parts, args, rescale_loss=True)
+    list_left_out(table, next_folder(name, args))
+    write_results(counts(table), args.results)
+    return counts(table)
 
 
 if __name__ == "__main__":

@@ -17,47 +17,27 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.metrics import mean_absolute_error, roc_auc_score
+from example_runs import EXAMPLES, RECALL, SMALL, interrupt, offline_in_scratch_folder, run  # noqa: F401
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import GatedGraphConv
 from torch_geometric.utils import add_self_loops
 
 import resrgat_fast as rf
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
-sys.path.insert(0, str(EXAMPLES))
+# isort: split
 
-import admpe  # noqa: E402
-import code2  # noqa: E402
-import conditional_recall  # noqa: E402
-import cora  # noqa: E402
-import quickstart  # noqa: E402
-import smiles  # noqa: E402
-import tree_max  # noqa: E402
-import zinc  # noqa: E402
-from common import baselines, datasets, encoders, graph_mixer, syntax_trees, training  # noqa: E402
-from common.objectives import Regression  # noqa: E402
-from common.optimizer import Optimizer  # noqa: E402
+import admpe
+import code2
+import conditional_recall
+import cora
+import quickstart
+import tree_max
+import zinc
+from common import baselines, datasets, encoders, graph_mixer, syntax_trees
+from common.objectives import Regression
+from common.optimizer import Optimizer
 
-SMALL = "--width 8 --heads 2 --layers 2"
-RECALL = f"{SMALL} --length 3 --per-class 1"
 SPLIT = {"train": range(12), "valid": range(12, 16), "test": range(16, 20)}
-
-
-@pytest.fixture(autouse=True)
-def offline_in_scratch_folder(tmp_path, monkeypatch):
-    def refuse(*args, **kwargs):
-        raise AssertionError("an example tried to use the network")
-
-    monkeypatch.setattr(socket, "getaddrinfo", refuse)
-    monkeypatch.chdir(tmp_path)
-
-
-def run(example, options):
-    results = example.main(["--epochs", "1", "--results", "out/results.json", *options.split()])
-    assert json.loads(Path("out/results.json").read_text()) == results
-    assert math.isfinite(results["test"])
-    return results
 
 
 def make_chains(atom_columns=1, bond_columns=1):
@@ -133,40 +113,6 @@ def test_training_learns_and_keeps_the_best_validation_epoch():
     best = torch.load(folder / "checkpoint.pt")["best"]
     assert best["epoch"] == results["best_epoch"]
     torch.testing.assert_close(torch.load(folder / "model.pt"), best["weights"], rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("schedule", ["cosine", "plateau", "cosine --muon"])
-def test_a_resumed_run_repeats_an_unbroken_one(schedule, monkeypatch):
-    options = f"{RECALL} --epochs 3 --dropout 0.2 --schedule {schedule}"
-    unbroken = run(conditional_recall, options)
-    save = training._Run.save
-
-    def save_and_interrupt(self, path):
-        save(self, path)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="--resume"):
-        patch.setattr(training._Run, "save", save_and_interrupt)
-        run(conditional_recall, options)
-    first_epoch = torch.load(next(Path("runs").glob("*/checkpoint.pt")))["history"]
-    resumed = run(conditional_recall, f"{options} --resume")
-    assert resumed["history"][:1] == first_epoch  # with its time, so it did not run again
-    assert [e["loss"] for e in resumed["history"]] == [e["loss"] for e in unbroken["history"]]
-    with pytest.raises(SystemExit, match=r"--lr was 0\.001"):
-        run(conditional_recall, f"{options} --resume --lr 0.1")
-
-
-def test_a_checkpoint_that_lists_fewer_options_resumes():
-    run(conditional_recall, RECALL)
-    path = next(Path("runs").glob("*/checkpoint.pt"))
-    state = torch.load(path)
-    del state["settings"]["muon"]
-    torch.save(state, path)
-    with pytest.raises(SystemExit, match="--muon was False"):
-        run(conditional_recall, f"{RECALL} --resume --muon")
-    assert (
-        run(conditional_recall, f"{RECALL} --resume --epochs 2")["history"][:1] == state["history"]
-    )
 
 
 def test_each_weight_has_one_optimiser_and_all_follow_the_schedule():
@@ -298,6 +244,22 @@ def test_zinc_has_the_papers_sizes(archives, options, in_paper):
     assert run(zinc, f"--data . {options}")["parameters"] == pytest.approx(in_paper, rel=0.03)
 
 
+def test_an_archive_with_a_molecule_in_two_splits_is_refused(archives):
+    np.savez("zinc12k", **{**np.load("zinc12k.npz"), "test": [3, 17]})
+    with pytest.raises(SystemExit, match="index 3 in two of"):
+        run(zinc, "--data .")
+
+
+@pytest.mark.parametrize("array", ["x", "y", "edge_type", "train"])
+def test_a_changed_archive_is_not_resumed(archives, array):
+    run(zinc, f"{SMALL} --data .")
+    arrays = dict(np.load("zinc12k.npz"))
+    arrays[array][:40] = arrays[array][:40][::-1]
+    np.savez("zinc12k", **arrays)
+    with pytest.raises(SystemExit, match="the data changed"):
+        run(zinc, f"{SMALL} --data . --resume --epochs 2")
+
+
 def assert_same_molecules(load):
     archived, downloaded = (
         load(Namespace(data=data, root=Path("data"))).splits for data in (Path(), None)
@@ -356,11 +318,25 @@ def test_patches_hold_their_atoms_bonds_after_batching(archives):
     assert len(batch.copy_bond.unique()) == batch.num_edges
 
 
-def test_cora_is_the_same_with_accelerate(monkeypatch):
+@pytest.fixture
+def citations():
     rng = np.random.default_rng(0)
     x, edges = rng.integers(0, 2, (20, 6)), rng.integers(0, 20, (2, 60))
     arrays = {"x": x, "edge_index": edges, "y": x[:, 0]}
     np.savez("cora", edge_type=edges[0] * 0, node_ptr=[0, 20], edge_ptr=[0, 60], **arrays, **SPLIT)
+    return x, edges
+
+
+def test_cora_resumes_a_rerun_that_stopped_before_its_second_training(citations):
+    run(cora, "--data .")
+    interrupt(cora, "--data . --lr 0.1 --epochs 2")
+    results = run(cora, "--data . --lr 0.1 --epochs 2 --resume")
+    assert Path(results["pyg"]["folder"]).name == "cora-pyg-seed0-run2"
+    assert Path(results["folder"]).name == "cora-accelerated-seed0-run2"
+
+
+def test_cora_is_the_same_with_accelerate(citations, monkeypatch):
+    x, edges = citations
     results = run(cora, "--data . --dropout 0 --epochs 4")
     losses = [epoch["loss"] for epoch in results["history"]]
     assert losses == pytest.approx([epoch["loss"] for epoch in results["pyg"]["history"]], rel=1e-4)
@@ -392,6 +368,14 @@ def test_code2_from_source_and_through_ogb(sources):
     assert run(code2, f"{SMALL} --ogb data --lr 0.05 --batch-size 2 --epochs 2")["test"] == 1
 
 
+def test_changed_source_files_are_not_resumed(sources):
+    run(code2, f"{SMALL} --source code")
+    for path in Path("code").iterdir():
+        path.write_text(path.read_text().replace("clear", "empty"))
+    with pytest.raises(SystemExit, match="the data changed"):
+        run(code2, f"{SMALL} --source code --resume --epochs 2")
+
+
 def test_a_tree_does_not_show_its_name():
     function = ast.parse("def readHTTPLine(self): return self.readHTTPLine(readHTTPLine)").body[0]
     attributes = [node.attribute for node in syntax_trees.flatten(function)]
@@ -406,76 +390,3 @@ def test_node_budget():
     assert list(in_order) == [[0, 1], [2], [3], [4, 5, 6], [7]]
     shuffled = code2.NodeBudgetSampler(sizes, max_nodes=10, max_graphs=3, shuffle=True)
     assert sorted(graph for batch in shuffled for graph in batch) == list(range(8))
-
-
-# A user's CSV file
-
-
-def check_table(content, options=""):
-    Path("table.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return smiles.main(["table.csv", "--target", "y", "--check", *options.split()])
-
-
-@pytest.mark.parametrize(("scale", "metric"), [(1, "roc_auc"), (1000, "mae")])
-def test_smiles_training(scale, metric):
-    chains = ["C" * length + end for length in range(50) for end in "NO"]
-    targets = [scale * chain.endswith("O") for chain in chains]
-    pd.DataFrame({"smiles": chains, "y": targets}).to_csv("table.csv.gz")
-    results = run(smiles, f"table.csv.gz --target y {SMALL}")
-    assert (results["metric"], results["molecules"]) == (metric, 100)
-    tested = pd.read_csv("runs/smiles-table-seed0/test_predictions.csv")
-    assert tested.target.tolist() == [targets[row - 2] for row in tested.row]
-    score = {"roc_auc": roc_auc_score, "mae": mean_absolute_error}[metric]
-    assert score(tested.target, tested.prediction) == pytest.approx(results["test"], rel=1e-5)
-
-
-def test_unreadable_rows_are_listed_by_number():
-    rows = ["CCO,1.5", "", "C1CC,1", "CC,n/a", ",2", "CC O,1", "C(C)(C)(C)(C)C,1", "CC", "N,inf"]
-    rows += ["**CCO**,1", "*CC*,1"]  # Markdown's bold, and a polymer
-    assert check_table("\n".join(["smiles,y", *rows])) == {"molecules": 2, "unreadable": 8}
-    listed = pd.read_csv("runs/smiles-table-seed0/unreadable.csv")
-    assert listed.row.tolist() == [4, 5, 6, 7, 8, 9, 10, 11]
-    causes = [
-        "not valid",
-        "not a number",
-        "no SMILES",
-        "space",
-        "valence",
-        "no target",
-        "inf",
-        "**",
-    ]
-    assert all(cause in reason for cause, reason in zip(causes, listed.reason, strict=True))
-
-
-@pytest.mark.parametrize(
-    ("content", "options"),
-    [
-        ("\ufeffSMILES , Y\r\n\r\n CCO , \u22121.5\r\n,\r\nN,2\r\n", ""),
-        ("smiles\ty\nCCO\t-1.5\nN\t2e0", ""),
-        ("smiles;y\nCCO;-1,5\nN;2", "--decimal ,"),
-        ("My table\n\nsmiles,y\nCCO,-1.5\nN,2", "--skip-rows 2"),
-        ("smiles,y\nCCO,-1.5\nN,2".encode("utf-16"), "--encoding utf-16"),
-    ],
-)
-def test_table_dialects(content, options, capsys):
-    assert check_table(content, options) == {"molecules": 2, "unreadable": 0}
-    assert "from -1.5 to 2, mean 0.25" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("smiles;y\nN;2\nCCO;1,5", r"Row 3: .*--decimal ,"),
-        ("smiles,y\nN,2\nCCO,1,5", "line 3"),
-        ("smiles,value\nN,2", "--target needs one column named 'y'"),
-        ("smiles,y,y\nN,2,3", "one column named 'y'"),
-        ("My table\nsmiles,y\nN,2", "--skip-rows"),
-        ("smiles,y,µ\nN,2,3".encode("cp1252"), "--encoding"),
-        ("smiles,y\n", "no readable row"),
-        ("", "table.csv"),
-    ],
-)
-def test_ambiguous_tables_stop_with_the_fix(content, message):
-    with pytest.raises(SystemExit, match=message):
-        check_table(content)

@@ -44,6 +44,10 @@ def _read_archive(path: Path) -> dict[str, Tensor]:
         if missing:
             raise SystemExit(f"{path} lacks the arrays {', '.join(sorted(missing))}")
         arrays = {name: torch.from_numpy(array) for name, array in archive.items()}
+    listed = torch.cat([arrays[split].long().unique() for split in SPLITS]) % len(arrays["y"])
+    indices, counts = listed.unique(return_counts=True)
+    if repeated := indices[counts > 1].tolist():
+        raise SystemExit(f"{path} has the index {repeated[0]} in two of train, valid and test")
     # Archives use narrow integers, which would overflow when graphs are batched.
     return {name: a.float() if a.is_floating_point() else a.long() for name, a in arrays.items()}
 

@@ -56,13 +56,17 @@ class BinaryClassification:
 class Regression:
     higher_is_better = False
 
-    def __init__(self, huber_weight: float = 0.0) -> None:
-        """The Huber term makes rare, large errors pull harder than they do under MAE alone."""
-        self.huber_weight = huber_weight
+    def __init__(self, huber_weight: float = 0.0, unit: float = 1.0) -> None:
+        """The Huber term makes rare, large errors pull harder than they do under MAE alone.
+
+        The loss is counted in `unit`, as gradients far from 1 meet Adam's epsilon or --clip.
+        """
+        self.huber_weight, self.unit = huber_weight, unit
 
     def loss(self, output: Tensor, batch: Batch) -> Tensor:
-        huber = F.huber_loss(output, batch.y, delta=HUBER_DELTA)
-        return F.l1_loss(output, batch.y) + self.huber_weight * huber
+        output, y = output / self.unit, batch.y / self.unit
+        huber = F.huber_loss(output, y, delta=HUBER_DELTA)
+        return F.l1_loss(output, y) + self.huber_weight * huber
 
     def scores(self, outputs: Outputs) -> dict[str, float]:
         return {"mae": F.l1_loss(*_join(outputs)).item()}

@@ -1,9 +1,13 @@
 """The command-line options that every example takes."""
 
 import argparse
+import io
+import sys
 from pathlib import Path
 
 import torch
+
+from common.run_folders import CHECKPOINT, CURVE, MODEL, RESULTS
 
 
 def positive_int(text: str) -> int:
@@ -16,6 +20,11 @@ def positive_float(text: str) -> float:
     if not float(text) > 0:
         raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
     return float(text)
+
+
+def typed_text(text: str) -> str:
+    """In an ASCII locale, Python leaves the other bytes of an argument undecoded."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
 def make_parser(doc: str | None) -> argparse.ArgumentParser:
@@ -51,7 +60,14 @@ def make_parser(doc: str | None) -> argparse.ArgumentParser:
 
 def parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
     """Parses the options and seeds PyTorch, so call it before building a model."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a user's letters
     args = parser.parse_args(argv)
+    if args.results:
+        path = args.results.resolve()
+        of_a_run = path.name == RESULTS and path.with_name(CURVE).exists()
+        if path.exists() and (of_a_run or path.name in (CHECKPOINT, MODEL)):
+            parser.error(f"--results {args.results} would replace a file of a run")
     try:
         torch.empty(0, device=args.device)
     except (RuntimeError, AssertionError) as error:
