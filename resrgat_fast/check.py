@@ -25,13 +25,14 @@ class Setting(NamedTuple):
     width: int
     hub: int  # edges into one node, and as many out of another
     tolerance: float  # of the largest error, over the largest expected value
+    exact: bool = False  # coarse inputs, whose sums no rounding moves across a ReLU's kink
 
 
 SETTINGS = (
     Setting(torch.float64, 9, 31, 10, 0, 1e-9),  # also against finite differences
     Setting(torch.float32, 40, 1200, 32, 560, 1e-4),
     Setting(torch.bfloat16, 40, 1200, 32, 560, 8e-2),
-    Setting(torch.float16, 70, 150, 32, 0, 1e-2),
+    Setting(torch.float16, 70, 150, 32, 0, 1e-2, exact=True),
 )
 _ROW = "{:<10} {:<21}" + " {:>9}" * len(SETTINGS) + "  {:<9}  {}"
 
@@ -66,14 +67,19 @@ def _edge_mlp(index: rf.HopIndex, x: Tensor, gain: Tensor, shift: Tensor, *rest:
     return rf.edge_mlp(x, index, *rest, norm_weight=gain, norm_bias=shift)
 
 
-def _drop_in(kind: type[DropIn], nodes: tuple[int, int], edges: tuple[int, int]) -> Problem:
+def _drop_in(
+    kind: type[DropIn], nodes: tuple[int, int], edges: tuple[int, int], exact: bool
+) -> Problem:
     """From raw edges."""
 
     def call(layer: Callable[..., Tensor], index: rf.HopIndex, x: Tensor, attr: Tensor) -> Tensor:
         data = {"edge_attr": attr, "edge_type": index.graph.edge_type}
         return layer(x, index.graph.edge_index, **{name: data[name] for name in kind.edge_data})
 
-    return _layer(kind(**kind.example(nodes[1], HEADS, edges[1], RELATIONS)), call, nodes, edges)
+    layer: Any = kind(**kind.example(nodes[1], HEADS, edges[1], RELATIONS))
+    if exact and hasattr(layer, "fill_value"):
+        layer.fill_value = "add"  # a mean would be rounded
+    return _layer(layer, call, nodes, edges)
 
 
 def _problems(setting: Setting) -> dict[str, Problem]:
@@ -103,7 +109,9 @@ def _problems(setting: Setting) -> dict[str, Problem]:
         "ResRGATConv": _layer(conv, lambda run, index, x: run(x, index), nodes),
         "ResRGAT": _layer(stack, lambda run, index, x, a: run(x, index, None, a), nodes, edges),
         "ADMPEConv": _layer(admpe, lambda run, index, x, a: run(x, index, None, a), nodes, edges),
-        **{kind.__name__: _drop_in(kind, nodes, edges) for kind in DROP_INS.values()},
+        **{
+            kind.__name__: _drop_in(kind, nodes, edges, setting.exact) for kind in DROP_INS.values()
+        },
     }
 
 
@@ -133,7 +141,7 @@ def _results(function: Callable[[Tensor], Tensor], vector: Tensor) -> tuple[Tens
 def _measure(problem: Problem, setting: Setting, backend: str, device: str) -> tuple[float, bool]:
     """The error, and in float64, whether the gradient agrees with finite differences."""
     vector = torch.cat([tensor.detach().flatten() for tensor in problem.tensors])
-    if setting.dtype == torch.float16:  # exact sums, which rounding cannot move across a kink
+    if setting.exact:
         vector = (vector * 16).round() / 16
     vector = vector.to(device, setting.dtype).requires_grad_()
     with rf.use_backend("reference"):

@@ -46,7 +46,7 @@ def test_no_import_points_up():
 
 def test_private_names_stand_in_one_file():
     foreign = re.compile(
-        r"torch\._|torch(\.\w+)+\._[a-z]|\._(explain|edge_mask|modules|parameters)\b|_hooks\"?\]?\b(?<!pre_hooks)"
+        r"torch\._(?!_)|torch(\.\w+)+\._[a-z]|\._(explain|edge_mask|modules|parameters)\b|_hooks\"?\]?\b(?<!pre_hooks)"
     )
     assert [file.name for file in FILES if foreign.search(file.read_text())] == ["private.py"]
 

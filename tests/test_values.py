@@ -13,6 +13,7 @@ from cases import (
     assert_close,
     each,
     having,
+    on,
     random_edges,
     results,
 )
@@ -45,6 +46,7 @@ def test_gradcheck(backend, name):
     )
 
 
+@on("reference", "cpu")  # on every backend, second derivatives are the reference's
 @each(PUBLIC | DROPOUT)
 def test_gradgradcheck(backend, name):
     trial = Trial(name, backend.device, random_edges(4, 7), width=4)
@@ -117,6 +119,7 @@ def test_initialisation():
 RATES = st.sampled_from([0.0, 0.0, 0.4])
 CONVS = st.builds(
     having,
+    on,
     st.just(Conv),
     typed=st.booleans(),
     edge_attr=st.booleans(),

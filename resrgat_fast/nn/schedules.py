@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.arguments import check_features
 from ..core.layout import PER_EDGE, PER_ROW, View
 from ..core.precision import cast, state_dtype
 from ..core.private import child
@@ -134,7 +135,7 @@ def _folded_mlp(call: Call, on: Pass) -> Tensor:
     vectors = call.table if by_row else _edge_vectors(call, on.graph)
     inputs = *call.a, *call.norm, None, None, vectors, call.self_vector, not by_row, call.dtype
     folded = Folded(*fold(Fold._make(inputs), call.backend))
-    view = on.view._replace(lines=PER_ROW) if by_row else on.view
+    view = on.view.reading(PER_ROW, on.view.num_self, on.view.self_offset) if by_row else on.view
     first = call.product(on.x, folded.node_weight), folded.edge_hidden, folded.edge_moments
     out = _second_layer(call, on, view, *first, folded.bias)
     return segment_sum(out, on.graph, ROWS_TO_EDGES, view) if by_row else out
@@ -162,6 +163,8 @@ def _attend(
     call: Call, on: Pass, messages: Tensor, value: Tensor | None, masked: bool, weighs: bool
 ) -> tuple[Tensor, ...]:
     conv, query = call.conv, call.linear("query", on.targets)
+    if call.query is None:
+        check_features("the output of lin_query", query, ("N", conv.channels))
     scale = (conv.channels // conv.heads) ** -0.5
     common: Any = on.graph.buffer, on.seed, on.view, conv.heads, scale
     last = call.attention_dropout, weighs

@@ -10,11 +10,10 @@ from .op import Op, Tensors
 
 def forward(by: Launchers, inputs: Fold) -> Folded:
     weight, key, dtype = inputs.weight_a, inputs.weight_key, inputs.dtype
-    width, lines = weight.shape[0], inputs.vectors.shape[0] + (inputs.self_vector is not None)
+    width, lines = weight.shape[0], inputs.vectors.shape[0] + int(inputs.self_vector is not None)
     bias = weight.new_empty(width, dtype=accumulator(dtype))
-    node_weight = bias.new_empty(
-        width * (1 + (inputs.weight_query is not None)), width, dtype=dtype
-    )
+    maps = 1 if inputs.weight_query is None else 2
+    node_weight = bias.new_empty(maps * width, width, dtype=dtype)
     out = Folded(
         node_weight,
         None if key is None else node_weight.new_empty(width, width),
