@@ -76,6 +76,12 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
 #endif
 }
 
+// Runs Python's pending signal handlers, and throws what they raise.
+void check_signals() {
+  py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals()) throw py::error_already_set();
+}
+
 Export::Export(const char* name, Kernel for_float, Kernel for_double) {
   entries().push_back({name, for_float, for_double});
 }

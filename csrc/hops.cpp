@@ -1,14 +1,43 @@
 // One bounded breadth-first search from every node. resrgat_fast/reference/hops.py has the layout.
 #include <atomic>
+#include <chrono>
 #include <cstdlib>
 #include <numeric>
+#include <thread>
 #include <utility>
 
 #include "graph.h"
 #include "parallel.h"
 #include "simd.h"
 
+void check_signals();  // in bindings.cpp
+
 namespace {
+
+// Lets Ctrl-C end a search. The calling thread asks Python, and the others follow it.
+class Interrupt {
+ public:
+  void poll() {
+    if (std::this_thread::get_id() == caller_ && Clock::now() >= due_) {
+      try {
+        check_signals();
+      } catch (...) {
+        error_ = std::current_exception();
+        raised_ = true;
+      }
+      due_ = Clock::now() + kPeriod;
+    }
+    if (raised_) std::rethrow_exception(error_);
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kPeriod{100};  // asking may wait for the GIL
+  const std::thread::id caller_ = std::this_thread::get_id();
+  Clock::time_point due_ = Clock::now() + kPeriod;
+  std::exception_ptr error_;
+  std::atomic<bool> raised_{false};
+};
 
 // Zeros whose pages cost nothing until touched: a search in a batch of molecules touches few.
 template <class T>
@@ -30,8 +59,10 @@ struct List {
 class Search {
  public:
   // Upstream to a receiver's origins, or with `by_origin` downstream to an origin's receivers.
-  Search(const Graph& g, const Args& args, bool by_origin)
-      : ptr_(by_origin ? g.source_ptr : g.target_ptr),
+  Search(const Graph& g, const Args& args, bool by_origin, Interrupt& interrupt)
+      : interrupt_(interrupt),
+        runs_per_poll_(1 + kWorkPerPoll / (g.num_targets + g.num_edges + 1)),
+        ptr_(by_origin ? g.source_ptr : g.target_ptr),
         next_(by_origin ? g.target_by_source : g.source_of_slot),
         max_hops_(args.integer("max_hops")),
         seen_(untouched<int32_t>(g.num_targets + 1)),
@@ -40,6 +71,7 @@ class Search {
 
   // Each start may be run once. The list is valid until the next run.
   List run(int32_t start) {
+    if (++runs_ == runs_per_poll_) runs_ = 0, interrupt_.poll();
     const int32_t *ptr = ptr_, *next = next_, stamp = start + 1;
     int32_t *seen = seen_.get(), *node = node_.get();
     uint8_t* distance = distance_.get();
@@ -62,6 +94,7 @@ class Search {
 
  private:
   static constexpr int kWide = 8, kStep = 8, kCopy = 16, kBatch = 1024;
+  static constexpr int64_t kWorkPerPoll = 1 << 25;  // nodes and edges, if each run visits all
 
   // On a wide frontier branches are unpredictable. So this works in passes that have none, and
   // loads come in groups, ahead of the stores whose addresses they would otherwise wait for.
@@ -104,6 +137,8 @@ class Search {
     return found;
   }
 
+  Interrupt& interrupt_;
+  int64_t runs_per_poll_, runs_ = 0;
   const int32_t *ptr_, *next_;
   int32_t max_hops_;
   Zeros<int32_t> seen_, node_;
@@ -116,10 +151,11 @@ template <class F>
 void for_blocks(const Graph& g, const Args& args, const F& prototype) {
   constexpr int64_t kBlock = 128;
   std::atomic<int64_t> next{0};
+  Interrupt interrupt;
   run_tasks(tasks_for((g.num_targets + g.num_edges) * args.integer("max_hops")), [&](int) {
-    Search search(g, args, args.integer("by_origin"));
+    Search search(g, args, args.integer("by_origin"), interrupt);
     F body = prototype;
-    for (int64_t begin; (begin = next.fetch_add(kBlock)) < g.num_targets;)
+    for (int64_t begin; (begin = next.fetch_add(kBlock)) < g.num_targets; interrupt.poll())
       if (!body(search, begin, std::min(begin + kBlock, g.num_targets))) return;
   });
 }

@@ -1,5 +1,7 @@
 """Fused CPU and GPU kernels for attention on graphs with edge types."""
 
+import warnings
+
 import torch
 
 from . import reference
@@ -59,3 +61,5 @@ for _op in (
     setattr(reference, _op.__name__, use_backend("reference")(_op))
 
 torch.serialization.add_safe_globals([Graph, HopIndex])
+# The sizes that a trace takes for constants are widths, or only feed checks.
+warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=rf"{__name__}\.")

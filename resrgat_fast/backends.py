@@ -6,13 +6,13 @@ import importlib.util
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from . import cpu
-from .core.private import needs_standard_ops
+from .core.private import innermost_checkpoint, needs_standard_ops, wrap_recomputation
 from .cpu.extension import LOAD_ERROR
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ NAMES = ("reference", "cpu", "triton")
 class _Choice(threading.local):
     def __init__(self) -> None:
         self.name: str | None = None
+        self.checkpoint: Any = None  # the one that was running when `name` was chosen
 
 
 _choice = _Choice()
@@ -91,11 +92,31 @@ def use_backend(name: str) -> Iterator[None]:
     """Run this thread's calls, and later their backward, on one backend."""
     if (reason := why_unavailable(name)) is not None:
         raise RuntimeError(f"backend {name!r} is unavailable: {reason}")
-    previous, _choice.name = _choice.name, name
+    with _chosen(name):
+        yield
+
+
+@contextlib.contextmanager
+def _chosen(name: str) -> Iterator[None]:
+    previous = _choice.name, _choice.checkpoint
+    _choice.name = name
+    _choice.checkpoint = None if torch.compiler.is_dynamo_compiling() else innermost_checkpoint()
     try:
         yield
     finally:
-        _choice.name = previous
+        _choice.name, _choice.checkpoint = previous
+
+
+def _under_checkpoint(name: str) -> str | None:
+    """Both passes of a checkpoint must save the same tensors, wherever backward is called.
+
+    A checkpoint inside the block takes `name` along. So a rerun that has chosen no backend
+    belongs to a checkpoint outside all blocks.
+    """
+    running = innermost_checkpoint()
+    if running is None or running is _choice.checkpoint:
+        return name
+    return name if wrap_recomputation(running, _chosen(name)) else None
 
 
 def backend_of(tensor: Tensor) -> str:
@@ -113,6 +134,8 @@ def backend_for(device: torch.device | str) -> str:
 
 def _choose(device: torch.device, on_cpu: bool) -> str:
     name = _choice.name
+    if name is not None and not torch.compiler.is_dynamo_compiling():
+        name = _under_checkpoint(name)
     if name == "reference" or needs_standard_ops():
         return "reference"
     if on_cpu and name != "triton":

@@ -8,13 +8,12 @@ from torch import Tensor
 from .core.arguments import check_count, check_device, check_indices, check_range
 from .core.layout import MAX_ITEMS, MAX_TYPES, View
 from .core.private import is_exporting
-from .ops.prepare import prepare
+from .ops.prepare import is_as_rebuilt, prepare
 from .reference.edges import SOURCES, TARGETS, TYPES, of_each_edge
+from .stored import State, Stored
 
-FORMAT_VERSION = 1
 
-
-class Graph:
+class Graph(Stored):
     """An immutable copy of some edges, in the orders that the kernels read.
 
     It goes wherever `edge_index` goes. Building it takes linear time on the CPU, and one host
@@ -111,16 +110,17 @@ class Graph:
         graph.buffer, graph.view = buffer, self.view
         return graph
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, "buffer": self.buffer, "sizes": list(self.view[:8])}
+    def _state(self) -> State:
+        return {"buffer": self.buffer, "sizes": list(self.view[:8])}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != FORMAT_VERSION:
-            raise ValueError(
-                f"this Graph has format version {state['version']}, and this release reads "
-                f"version {FORMAT_VERSION}: upgrade resrgat_fast"
-            )
+    def _restore(self, state: State) -> None:
         self.buffer, self.view = state["buffer"], View(*state["sizes"])
+
+    def _contents(self) -> tuple[list[int], list[Tensor]]:
+        return list(self.view), [self.buffer]
+
+    def _is_as_rebuilt(self) -> bool:
+        return is_as_rebuilt(self.buffer.cpu(), self.view)
 
     def __repr__(self) -> str:
         return (
@@ -136,6 +136,12 @@ class HoldsGraph:
 
 
 Edges = Tensor | Graph | HoldsGraph
+
+
+def _only_for(graph: Graph, sizes: Any) -> Graph:
+    """A trace drops checks and keeps a graph as a constant. At other sizes, this `view` fails."""
+    fits = (sizes[0] == graph.num_sources) & (sizes[1] == graph.num_targets)
+    return graph._with(graph.buffer.view(*graph.buffer.shape[:-1], graph.buffer.size(-1) * fits))
 
 
 def as_graph(
@@ -167,6 +173,8 @@ def as_graph(
                 f"the Graph has {graph.num_sources} sources and {graph.num_targets} targets, but "
                 f"the features (x) have {num_nodes[0]} and {num_nodes[1]} rows"
             )
+        if type(num_nodes[0]) is Tensor and type(graph.view.num_sources) is int:
+            graph = _only_for(graph, num_nodes)
     else:
         graph, rows = Graph.__new__(Graph), rows or edge_type is not None
         graph._prepare(edges, edge_type, num_nodes, num_relations, rows, reuse=True)

@@ -9,9 +9,9 @@ from torch import Tensor
 from .core.arguments import check_indices, check_positive
 from .graph import Edges, Graph, HoldsGraph, as_graph
 from .ops.hops import search_hops
-from .reference.hops import Hops, owners
+from .reference.hops import Hops, are_equivalent, owners
+from .stored import State, Stored
 
-FORMAT_VERSION = 1
 MAX_HOPS = 256  # distances are uint8
 MAX_ENTRIES = 2**31 - 1  # offsets are int32
 DEFAULT_ENTRIES = 2**28
@@ -33,7 +33,7 @@ def _reverse(graph: Graph, edge_index: Edges, edge_type: Tensor | None) -> Graph
     return Graph(flipped, edge_type, graph.num_targets, num_relations=graph.view.num_types or 1)
 
 
-class HopIndex(HoldsGraph):
+class HopIndex(HoldsGraph, Stored):
     """An immutable record of the edges that reach each node within `max_hops`.
 
     An edge reaches its target at hop 1, and a node `d` edges downstream of it at hop `d + 1`. The
@@ -139,17 +139,24 @@ class HopIndex(HoldsGraph):
         index.reversed = None if self.reversed is None else change(self.reversed)
         return index
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "version": FORMAT_VERSION, "hops": list(self.hops)}
+    def _state(self) -> State:
+        return {**self.__dict__, "hops": list(self.hops)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != FORMAT_VERSION:
-            raise ValueError(
-                f"this HopIndex has format version {state['version']}, and this release reads "
-                f"version {FORMAT_VERSION}: upgrade resrgat_fast"
-            )
+    def _restore(self, state: State) -> None:
         self.graph, self.reversed = state["graph"], state["reversed"]
         self.hops, self.longest = Hops(*state["hops"]), state["longest"]
+
+    def _contents(self) -> tuple[list[int], list[Tensor]]:
+        """Each graph verifies its own buffer."""
+        reverse = () if self.reversed is None else self.reversed.view
+        return [self.longest, *self.graph.view, *reverse], list(self.hops)
+
+    def _is_as_rebuilt(self) -> bool:
+        graph = self.graph.cpu()
+        limit = max(self.counts.numel(), self.num_nodes * self.max_hops, self.num_pairs)
+        found = Hops(*(part.cpu() for part in self.hops))
+        hops, longest = search_hops(graph.buffer, graph.view, self.max_hops, self.has_pairs, limit)
+        return self.longest in (longest, self.num_nodes) and are_equivalent(found, hops)
 
     def __repr__(self) -> str:
         return (

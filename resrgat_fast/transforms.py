@@ -1,5 +1,7 @@
 """Transforms of PyG graphs."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
@@ -20,16 +22,33 @@ class AddDistanceEdges(BaseTransform):
     Args:
         num_relations: the types that the input has. Without `edge_type`, its edges get type 0.
         max_entries: as for `HopIndex`.
+        edge_attrs: further attributes to pad. Any other is one of the edges only if it has their
+            length and the word `edge` in its name, as `edge_attr` and `edge_weight` do.
     """
 
+    edge_attrs: tuple[str, ...] = ()  # for a transform that release 0.1 pickled
+
     def __init__(
-        self, max_hops: int, num_relations: int = 1, *, max_entries: int = DEFAULT_ENTRIES
+        self,
+        max_hops: int,
+        num_relations: int = 1,
+        *,
+        max_entries: int = DEFAULT_ENTRIES,
+        edge_attrs: Sequence[str] = (),
     ) -> None:
         check_limits(max_hops, max_entries)
         check_positive(num_relations=num_relations)
         if max_hops == MAX_HOPS:
             raise ValueError(f"max_hops must be below {MAX_HOPS}, got {max_hops}")
         self.max_hops, self.num_relations, self.max_entries = max_hops, num_relations, max_entries
+        self.edge_attrs = (edge_attrs,) if isinstance(edge_attrs, str) else tuple(edge_attrs)
+
+    def _padded(self, data: Data) -> set[str]:
+        """PyG goes by length alone, which a graph's targets may happen to share."""
+        keys = {key for key in data.edge_attrs() if "edge" in key.split("_")}
+        if "edge_label_index" in data:  # the links to predict are a list of their own
+            keys -= {"edge_label_index", "edge_label"}
+        return (keys | set(self.edge_attrs)) - {"edge_index", "edge_type"}
 
     def forward(self, data: Data) -> Data:
         if not isinstance(data, Data):
@@ -42,13 +61,15 @@ class AddDistanceEdges(BaseTransform):
         pairs, distance = pairs[:, distance > 1], distance[distance > 1]
         order = ((distance * nodes + pairs[0]) * nodes + pairs[1]).argsort()
 
-        for key in set(data.edge_attrs()) - {"edge_index", "edge_type"}:
+        for key in self._padded(data):
             value = data[key]
             if not isinstance(value, Tensor):
                 raise TypeError(
                     f"edge attribute {key} must be a tensor, got {type(value).__name__}"
                 )
             shape, dim = list(value.shape), data.__cat_dim__(key, value)
+            if not shape or shape[dim] != graph.num_edges:
+                raise ValueError(f"{key} has shape {shape}, but there are {graph.num_edges} edges")
             shape[dim] = len(order)
             data[key] = torch.cat([value, value.new_zeros(shape)], dim)
         if edge_type is None:

@@ -1,6 +1,9 @@
 import copy
 import io
 import pickle
+import signal
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -209,3 +212,41 @@ def test_add_distance_edges_refuses_types_that_would_collide():
     data = Data(edge_index=star(2), edge_type=torch.tensor([0, 1, 0, 1]), num_nodes=3)
     with pytest.raises(ValueError, match="edge_type"):
         rf.AddDistanceEdges(2)(data)
+
+
+def test_add_distance_edges_pads_only_what_belongs_to_edges():
+    propane = torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
+    kept = {key: torch.rand(4) for key in ("y", "knowledge", "edge_label")}
+    kept |= {"edge_label_index": propane.flip(0), "names": list("abcd")}
+    padded = {key: torch.rand(4) for key in ("edge_weight", "ring_edge", "order")}
+    data = Data(edge_index=propane, num_nodes=3, **kept, **padded)
+    out = rf.AddDistanceEdges(2, edge_attrs=["order"])(data)
+    assert all(out[key] is value for key, value in kept.items())
+    assert all(out[key].tolist() == [*value.tolist(), 0, 0] for key, value in padded.items())
+    with pytest.raises(ValueError, match=r"z has shape \[3\], but there are 4 edges"):
+        rf.AddDistanceEdges(2, edge_attrs=["z"])(data.update({"z": torch.ones(3)}))
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
+@pytest.mark.parametrize("backend", ["reference", "cpu"], indirect=True)
+@pytest.mark.parametrize("pairs", [True, False])
+@pytest.mark.no_kernel
+def test_ctrl_c_stops_a_search(backend, pairs):
+    """Left alone, each of these takes many seconds."""
+    nodes, sent = 30000, []
+    graph = rf.Graph(torch.randint(nodes, (2, 20 * nodes)), None, nodes)
+
+    def interrupt():
+        sent.append(time.process_time())
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    (timer := threading.Timer(0.3, interrupt)).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            rf.HopIndex(graph, None, nodes, 8, pairs=pairs, max_entries=2**29)
+    finally:
+        timer.cancel()
+        timer.join()
+        signal.signal(signal.SIGINT, handler)
+    assert time.process_time() - sent[0] < torch.get_num_threads()  # a second on each thread

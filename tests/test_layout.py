@@ -20,6 +20,7 @@ LEVELS = [
     ["cpu", "kernels"],
     ["backends"],
     ["ops"],
+    ["stored"],
     ["graph"],
     ["hop_index"],
     ["functional", "collate", "transforms"],

@@ -80,7 +80,8 @@ def check_count(name: str, value: Any) -> int:
     if not isinstance(value, (int, torch.SymInt)):
         if not hasattr(value, "__index__"):
             raise TypeError(f"{name} must be an integer, got {value!r}")
-        value = operator.index(value)
+        if not (isinstance(value, Tensor) and torch.jit.is_tracing()):  # there, a size is a tensor
+            value = operator.index(value)
     if value < 0:
         raise ValueError(f"{name} must not be negative, got {value}")
     return value

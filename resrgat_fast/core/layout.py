@@ -7,7 +7,7 @@ matrix, whatever it stands for. Self edges are never stored. `csrc/graph.h` mirr
 
 import functools
 import itertools
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -131,6 +131,13 @@ def part(graph: Tensor, view: View, name: str) -> Tensor:
 
 def unpack(graph: Tensor, view: View) -> Arrays:
     return Arrays(*[graph[at] for at in _slices(view)])
+
+
+def smaller(first: Any, second: Any) -> Any:
+    """The minimum of two sizes, which may be symbolic, or tensors under `torch.jit.trace`."""
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return (first + second - abs(first - second)) // 2
+    return torch.sym_min(first, second)
 
 
 def num_nodes(view: View) -> int:

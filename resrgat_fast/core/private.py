@@ -1,8 +1,9 @@
 """Every private name of torch and PyG that the package uses.
 
-A release may move any of them. `tests/test_private.py` then fails, and this file alone changes.
+A release may move any of them. A test then fails, and this file alone changes.
 """
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +13,9 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import Module
 from torch.nn.modules import module as modules
+from torch.utils import checkpoint, flop_counter
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.module_tracker import ModuleTracker
 from torch_geometric.nn import MessagePassing
 
 TORCH_LIBRARY = torch._C.__file__
@@ -43,12 +47,66 @@ def needs_standard_ops() -> bool:
     )
 
 
-def is_recorded() -> bool:
-    """Whether a compiler is recording ops, so that tensors' values may not be read."""
+def is_recorded(or_counted: bool = False) -> bool:
+    """Whether a compiler records ops, so that values may not be read; or FLOPs are counted."""
     return torch.compiler.is_dynamo_compiling() or (
         torch._C._len_torch_dispatch_stack() > 0
-        and (torch.compiler.is_compiling() or get_proxy_mode() is not None)
+        and (
+            torch.compiler.is_compiling()
+            or get_proxy_mode() is not None
+            or (or_counted and _counts_flops())
+        )
     )
+
+
+def _counts_flops() -> bool:
+    modes = _get_current_dispatch_mode_stack()
+    return any(isinstance(mode, flop_counter._FlopCounterMode) for mode in modes)
+
+
+def _locals_of_caller(code: Any) -> dict[str, Any] | None:
+    """Those of the innermost running call of a function."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals
+
+
+def fills_tensors_later() -> bool:
+    """Whether `torch.load` is reading its legacy format, where data follows all objects."""
+    return _locals_of_caller(torch.serialization._legacy_load.__code__) is not None
+
+
+_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_forward_mode_is_on = torch._C._is_fwd_grad_enabled  # a Function's forward turns it off
+
+
+def innermost_checkpoint() -> Any:
+    """An object that stands for the running pass of `torch.utils.checkpoint`, or None."""
+    if not _forward_mode_is_on() and not torch.is_inference_mode_enabled():
+        found = _locals_of_caller(checkpoint.CheckpointFunction.forward.__code__)
+        return None if found is None else found["ctx"]
+    hooks = _top_hooks(True)
+    return hooks[0] if hooks and getattr(hooks[0], "__module__", 0) == checkpoint.__name__ else None
+
+
+def wrap_recomputation(running: Any, wrap: Callable[[Any], Any]) -> bool:
+    """Wraps, once, the function that a checkpoint reruns. False if `running` is such a rerun."""
+    holder, name = running, "run_function"
+    if not hasattr(running, name):
+        cells = dict(zip(running.__code__.co_freevars, running.__closure__, strict=True))
+        if "frame" not in cells:
+            return False
+        holder, name = cells["frame"].cell_contents, "recompute_fn"
+    if not hasattr(holder, "resrgat_fast_wrapped"):
+        holder.resrgat_fast_wrapped = True
+        setattr(holder, name, wrap(getattr(holder, name)))
+    return True
+
+
+def of_all_graphs(ids: Tensor) -> Tensor:
+    """Under `vmap`, the whole stack, whose values may be read."""
+    return torch.func.debug_unwrap(ids) if transforms_are_active() and not is_compiling() else ids
 
 
 def are_batched(grads: tuple[Tensor | None, ...]) -> bool:
@@ -88,6 +146,14 @@ _GLOBAL_HOOKS = (
 )
 
 
+def _hooks_only_count_flops() -> bool:
+    """The counter's own hooks must not change the work that it counts."""
+    if torch.compiler.is_dynamo_compiling() or not _counts_flops():
+        return False
+    owners = [getattr(hook, "__self__", None) for kind in _GLOBAL_HOOKS for hook in kind.values()]
+    return all(isinstance(owner, ModuleTracker) for owner in owners)
+
+
 def pre_hooks(module: Module) -> Mapping[int, Any]:
     return module._forward_pre_hooks
 
@@ -101,7 +167,7 @@ def unhooked_parameters(module: Module, but_pre_hooks: bool = False) -> Mapping[
         or state["_backward_pre_hooks"]
         or state["_backward_hooks"]
         or "forward" in state
-        or any(_GLOBAL_HOOKS)
+        or (any(_GLOBAL_HOOKS) and not _hooks_only_count_flops())
     ):
         return None
     return state["_parameters"]

@@ -229,7 +229,7 @@ def fixed(value: Any) -> Any:
     if isinstance(value, tuple):
         return alike(value, map(fixed, value))
     if not isinstance(value, TrackedSize):
-        return value
+        return int(value) if isinstance(value, Tensor) else value  # a size under `torch.jit.trace`
     if not value.text.isdigit():
         value.tape.guard(f"{value.text} == {value.value}", True, value.early)
         value.text = str(value.value)

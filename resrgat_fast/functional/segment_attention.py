@@ -1,9 +1,12 @@
 """Dot-product attention over a graph's edges."""
 
+import torch
 from torch import Tensor
 
 from ..core.arguments import check_features, check_probability
 from ..core.layout import PER_SOURCE
+from ..core.precision import accumulator, cast
+from ..core.tape import fixed
 from ..graph import Edges, Graph, as_graph
 from ..ops.dropout import draw_seed, drop
 from ..ops.segment_attention import dot_attention
@@ -13,10 +16,16 @@ from ..reference.segment_sum import SOURCES_TO_EDGES
 from .segment_sum import segment_sum, weighted_sum
 
 
+def may_differentiate(weights: Tensor | None = None) -> bool:
+    """Whether returned weights may get a gradient. One trace must serve both grad modes."""
+    wanted = torch.is_grad_enabled() if weights is None else weights.requires_grad
+    return wanted or torch.jit.is_tracing()
+
+
 def attend(inputs: DotAttention, graph: Graph) -> tuple[Tensor, ...]:
     """`dot_attention`, with any weights that it returns upstream of its output."""
     found = dot_attention(inputs)
-    if not (inputs.return_weights and found[1].requires_grad):
+    if not (inputs.return_weights and may_differentiate(found[1])):
         return found
     values = segment_sum(inputs.value, graph, SOURCES_TO_EDGES)
     if inputs.edge_in_value and inputs.edge_key is not None:
@@ -32,7 +41,7 @@ def segment_attention(
     edge_index: Edges,
     *,
     edge_key: Tensor | None = None,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     dropout: float = 0.0,
     return_attention_weights: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -43,7 +52,7 @@ def segment_attention(
         key, value: `[sources, H, C]` and `[sources, H, V]`.
         edge_index: `[2, E]`, or a `Graph`.
         edge_key: `[E, H, C]`, added to each edge's key.
-        scale: `1 / sqrt(C)` by default.
+        scale: `1 / sqrt(C)` by default. A tensor of one element gets a gradient.
         dropout: applied to the weights, whenever it is above 0.
 
     Returns:
@@ -61,6 +70,11 @@ def segment_attention(
     if edge_key is not None:
         check_features("edge_key", edge_key, (graph.num_edges, heads, width), query)
     dropout = check_probability("dropout", dropout)
+    if isinstance(scale, Tensor):
+        if scale.numel() != 1:
+            raise ValueError(f"scale must be one number, got shape {list(scale.shape)}")
+        wide = cast(query, accumulator(query.dtype))
+        query, scale = cast(wide * scale.reshape(()), query.dtype), 1.0
     out, *weights = attend(
         DotAttention(
             query=query.flatten(1),
@@ -71,7 +85,7 @@ def segment_attention(
             graph=graph.buffer,
             view=graph.view.reading(PER_SOURCE),
             heads=heads,
-            scale=width**-0.5 if scale is None else float(scale),
+            scale=fixed(width) ** -0.5 if scale is None else float(scale),
             edge_in_value=False,
             dropout=dropout,
             return_weights=bool(return_attention_weights),

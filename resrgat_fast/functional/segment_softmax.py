@@ -1,16 +1,19 @@
 """Softmax within segments, with the signatures of PyG and of torch-scatter."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..core.arguments import check_count, check_device, check_features, check_indices, check_range
 from ..core.layout import MAX_ITEMS, part
 from ..core.precision import accumulator, cast
-from ..core.private import is_exporting, needs_standard_ops
+from ..core.private import is_exporting, needs_standard_ops, of_all_graphs
 from ..graph import Graph
 from ..ops import segment_softmax as op
 from ..ops.group import NO_LIMIT, check_ptr, group
 from ..ops.op import is_symbolic
+from ..reference.edges import TARGETS, of_each_edge
 from ..reference.segment_softmax import SegmentSoftmax, softmax_by
 
 
@@ -31,7 +34,9 @@ def _with_standard_ops(
     assert index is not None
     index = index.long()
     if size is None:
-        size = torch.cat([index, index.new_zeros(1)]).max().item() + 1  # type: ignore[assignment]
+        highest: Any = torch.cat([index, index.new_zeros(1)]).max()
+        highest = highest if torch.jit.is_tracing() else of_all_graphs(highest).max().item()
+        size = highest + 1
     assert size is not None
     return cast(softmax_by(cast(src, accumulator(src.dtype)), index, size), src.dtype)
 
@@ -65,8 +70,13 @@ def segment_softmax(
         check_device("index", index.buffer, src.device)
         if index.num_edges != lines:
             raise ValueError(f"the Graph has {index.num_edges} edges, but src has {lines} entries")
-        ptr, slots = (part(index.buffer, index.view, n) for n in ("target_ptr", "edge_of_slot"))
-        (out,) = op.segment_softmax(SegmentSoftmax(flat, ptr, slots, index.view.max_in_degree))
+        graph, view = index.buffer, index.view
+        if needs_standard_ops():  # the graph may not be sorted
+            targets = of_each_edge(TARGETS, graph, view)
+            out = _with_standard_ops(flat, targets, None, view.num_targets)
+        else:
+            ptr, slots = (part(graph, view, name) for name in ("target_ptr", "edge_of_slot"))
+            (out,) = op.segment_softmax(SegmentSoftmax(flat, ptr, slots, view.max_in_degree))
     else:
         if ptr is not None:
             ids = ptr = check_indices("ptr", ptr, ("segments + 1",))
@@ -114,7 +124,7 @@ def scatter_softmax(
     # Each fibre along dim has segments of its own: number them apart, as one long list.
     fibres = index.long().flatten(0, -2)
     if not is_symbolic(fibres):
-        lowest, highest = torch.stack(fibres.aminmax()).tolist()
+        lowest, highest = torch.stack(of_all_graphs(fibres).aminmax()).tolist()
         limit = NO_LIMIT // len(fibres) if dim_size is None else dim_size
         check_range("index", "id", lowest, highest, limit)
     ids = fibres * fibres.size(0) + torch.arange(fibres.size(0), device=fibres.device).unsqueeze(1)

@@ -6,7 +6,7 @@ from torch import Tensor
 from .. import cpu
 from ..backends import backend_of, why_unavailable
 from ..core.layout import View
-from ..core.private import is_compiling, needs_standard_ops
+from ..core.private import is_compiling, needs_standard_ops, of_all_graphs
 from ..reference import hops as reference
 from ..reference.hops import Hops
 from .op import is_symbolic
@@ -70,5 +70,10 @@ def search_hops(
         return reference.search_hops(graph, view, max_hops, pairs, max_entries), nodes  # type: ignore[return-value]
     if is_symbolic(graph) and not needs_standard_ops():
         return Hops(*_search_op(graph, list(view), max_hops, pairs, max_entries)), nodes
+    if of_all_graphs(graph).ndim > graph.ndim:
+        raise ValueError(
+            "vmap cannot search the hops of a stack of graphs, whose results differ in size: join "
+            "them in one graph, as PyG's Batch does"
+        )
     hops = _search(graph, view, max_hops, pairs, max_entries)
     return hops, int(hops.ptr.diff().max()) if pairs and nodes else 0

@@ -7,12 +7,14 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from ..backends import Launchers, backend_of, launchers
 from ..core.layout import Gradients
 from ..core.precision import cast, without_autocast
 from ..core.private import are_batched, direct_apply, is_recorded
 from ..core.replay import Replay
+from .flops import PRODUCTS
 from .signature import PLAIN, Signature
 
 Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
@@ -23,9 +25,9 @@ READS_VALUES = (torch.Tag.cudagraph_unsafe,)  # the tags of an op that waits for
 _library = torch.library.Library("resrgat_fast", "FRAGMENT")
 
 
-def is_symbolic(tensor: Tensor) -> bool:
+def is_symbolic(tensor: Tensor, or_counted: bool = False) -> bool:
     """Whether a call must go through a registered op, because its data may not be read."""
-    return is_recorded() or type(tensor) not in PLAIN or tensor.is_meta
+    return is_recorded(or_counted) or type(tensor) not in PLAIN or tensor.is_meta
 
 
 class _NoLaunchers:
@@ -92,7 +94,7 @@ class Op(Generic[Inputs]):
             results = self._run_reference(inputs)
         else:
             inputs = signature.widened(inputs) if backend == "cpu" else inputs
-            if is_recorded() or not signature.is_plain(inputs):
+            if is_recorded(True) or not signature.is_plain(inputs):
                 results = _unpacked(self._forward_op(*inputs, backend))[self.results]
             else:
                 results = self._apply(*inputs[: signature.num_floats], inputs, backend)
@@ -112,7 +114,7 @@ class Op(Generic[Inputs]):
         if torch.is_grad_enabled() or are_batched(grads):
             return self._reference_backward(self._restore(saved, options)[0], grads, needs)
         floats = self.signature.num_floats
-        if is_symbolic(grads[0]):
+        if is_symbolic(grads[0], True):
             inputs, kept = self._restore(saved, options)
             found = self._backward_op([*kept], [*grads], [*needs[:floats]], *inputs, backend)
             found = _unpacked(found)
@@ -201,6 +203,14 @@ class Op(Generic[Inputs]):
         torch.library.register_autograd(
             self._forward_op, differentiate, setup_context=save, lib=_library
         )
+        if (products := PRODUCTS.get(signature.inputs)) is not None:
+            # Backward does each product once for each of its two factors.
+            _count(self._forward_op, lambda *args, **_: 2 * products(parse(args)))
+            _count(self._backward_op, lambda *args, **_: 4 * products(parse(args[3:])))
+
+
+def _count(op: Any, flops: Callable[..., int]) -> None:
+    register_flop_formula(op.overloadpacket, get_raw=True)(flops)
 
 
 def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:

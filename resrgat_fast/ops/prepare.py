@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends import backend_of, launchers
-from ..core.layout import MAX_ITEMS, MAX_TYPES, starts
-from ..core.private import is_compiling, needs_standard_ops, transforms_are_active
+from ..backends import backend_of, launchers, why_unavailable
+from ..core.layout import MAX_ITEMS, MAX_TYPES, View, starts, unpack
+from ..core.private import is_compiling, needs_standard_ops, of_all_graphs, transforms_are_active
 from ..reference import prepare as reference
 from ..reference.prepare import Prepared, RawEdges
 from .op import READS_VALUES, is_symbolic
@@ -55,6 +55,18 @@ def _sort_or_reuse(raw: RawEdges, backend: str) -> Prepared:
     return prepared
 
 
+def is_as_rebuilt(graph: Tensor, view: View) -> bool:
+    """Whether a buffer on the CPU is what its own edges give. It trusts neither argument."""
+    if graph.dtype is not torch.int32 or graph.shape != (starts(view)[-1],) or min(view) < 0:
+        return False
+    arrays = unpack(graph, view)
+    ids = torch.stack(arrays[:2]), arrays.edge_type if view.typed else None
+    raw = RawEdges(*ids, *view[:2], max(view.num_types, 1), view.num_types > 0, False)  # type: ignore[call-arg]
+    raw = raw._replace(padded=view == raw.padded_view())
+    rebuilt, rebuilt_view = _sort(raw, "reference" if why_unavailable("cpu") else "cpu")
+    return rebuilt_view == view and torch.equal(rebuilt, graph)
+
+
 @torch.library.custom_op("resrgat_fast::prepare", mutates_args=(), tags=READS_VALUES)
 def _prepare_padded(
     edge_index: Tensor, edge_type: Tensor | None, limits: list[int], rows: bool, backend: str
@@ -72,8 +84,9 @@ def _(
 
 def _unsorted(raw: RawEdges) -> Prepared:
     edges = raw.stacked()
-    if transforms_are_active() and edges.size(1):
-        raw.check(torch.cat(edges.aminmax(dim=1)).tolist())
+    if transforms_are_active() and not is_compiling() and edges.size(1):
+        ends = [of_all_graphs(ids).aminmax() for ids in edges.unbind()]
+        raw.check(torch.stack([pair[at] for at in (0, 1) for pair in ends]).tolist())
     # An exported program has no checks of ours: a bad id becomes one that any gather refuses.
     limits = zip(edges.unbind(), (raw.sources, raw.targets, raw.types), strict=True)
     checked = [ids.where((ids >= 0) & (ids < limit), MAX_ITEMS) for ids, limit in limits]

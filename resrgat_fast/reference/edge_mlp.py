@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..core.layout import Ids, Shape, View, num_nodes, table_lines
 from ..core.precision import NORM_EPS
+from ..core.tape import fixed
 from .edges import message_lines
 from .fold import moments
 
@@ -43,7 +44,7 @@ def edge_mlp(inputs: EdgeMlp) -> tuple[Tensor, ...]:
         node_mean, node_variance = moments(inputs.x).index_select(0, source).split(1, 1)
         edge_mean, edge_variance = inputs.edge_moments.index_select(0, table).split(1, 1)
         # Chan et al.: E[x^2] - E[x]^2 would lose the variance of features with a large mean.
-        share = inputs.x.size(1) / (inputs.x.size(1) + inputs.edge_dim)
+        share = fixed(inputs.x.size(1)) / fixed(inputs.x.size(1) + inputs.edge_dim)
         variance = (
             share * node_variance
             + (1 - share) * edge_variance

@@ -37,7 +37,8 @@ class Limit(torch.autograd.Function):
 
 def hop_weight(inputs: HopWeight) -> tuple[Tensor, ...]:
     """`min(max(k_r - hop + 1, 0), 1)`, `[R, max_hops]`, where `k_r` is the limited reach."""
-    hops = Limit.apply(*inputs)
+    # A trace that holds a Python function cannot be saved.
+    hops = Limit.forward(*inputs) if torch.jit.is_tracing() else Limit.apply(*inputs)
     left = hops.unsqueeze(1) - torch.arange(inputs.max_hops, dtype=hops.dtype, device=hops.device)
     # At a whole k_r these give the mean of the two slopes. clamp would never learn.
     return (left.maximum(left.new_zeros(())).minimum(left.new_ones(())),)

@@ -39,6 +39,26 @@ def without_pairs(counts: Tensor) -> Hops:
     return Hops(counts, ptr, node, counts.new_empty(0, 0, dtype=torch.uint8))
 
 
+def are_equivalent(found: Hops, right: Hops) -> bool:
+    """Searches differ in the order of equally distant nodes, and in their number of lines."""
+    if [t.dtype for t in found] != [t.dtype for t in right]:
+        return False
+    if all(map(torch.equal, found, right)):
+        return True
+    lines = {len(tensor) for tensor in found[1:]}
+    if lines not in ({1}, {2}) or not len(right.ptr) or not found.counts.equal(right.counts):
+        return False
+
+    def in_order(hops: Hops, line: int) -> tuple[Tensor, ...]:
+        node, distance = hops.node[line].long(), hops.distance[line]
+        run = F.pad((distance.diff() != 0) | (distance[1:] == 0), (1, 0))[: len(node)].cumsum(0)
+        return hops.ptr[line], distance, (run * 2**32 + node).sort().values
+
+    return found.node.shape == found.distance.shape and all(
+        all(map(torch.equal, in_order(found, line), in_order(right, line))) for line in (0, -1)
+    )
+
+
 class _Search:
     """A pair is the integer `(receiver * N + origin) * K + distance`."""
 
