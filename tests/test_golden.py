@@ -4,6 +4,7 @@ import copy
 import json
 from pathlib import Path
 
+import dense
 import numpy as np
 import pytest
 import torch
@@ -31,7 +32,8 @@ def part(data, prefix):
 @each(NAMES.split())
 def test_matches_the_authors(backend, name):
     layer, data = load(name)
-    layer.load_original_state_dict(part(data, "param."))
+    order = {"sgru_order": "input_first"} if "sgru" in "".join(data) else {}
+    layer.load_original_state_dict(part(data, "param."), **order)
     layer.to(backend.device)
     keys = ("x", "edge_index", "edge_type", "edge_attr")
     inputs = {key: data[key].to(backend.device) for key in keys if key in data}
@@ -42,7 +44,7 @@ def test_matches_the_authors(backend, name):
     grads = part(data, "grad.")
     expected = {key: grads.pop(key) for key in features} | {"out": data["out"]}
     renamed = copy.deepcopy(layer)
-    renamed.load_original_state_dict(grads)
+    renamed.load_original_state_dict(grads, **order)
     expected |= renamed.state_dict()
     found = {key: leaf.grad for key, leaf in (features | dict(layer.named_parameters())).items()}
     torch.testing.assert_close(
@@ -65,3 +67,32 @@ def test_a_state_that_does_not_fit_changes_nothing(changes, message):
     with pytest.raises(ValueError, match=message):
         layer.load_original_state_dict(part(data, "param."))
     torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name, order", [("sgru", None), ("sgru", "zinc"), ("default", "zinc")])
+def test_an_sgru_needs_its_order(name, order):
+    layer, data = load(name)
+    before = copy.deepcopy(layer.state_dict())
+    with pytest.raises(ValueError, match="sgru_order must be 'input_first'.* or 'state_first'"):
+        layer.load_original_state_dict(part(data, "param."), sgru_order=order)
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_state_first_reads_an_sgru_whose_arguments_are_swapped(backend, stacked):
+    theirs, data = load("sgru")
+    state = {key: torch.randn_like(value) / 2 for key, value in part(data, "param.").items()}
+    theirs.load_original_state_dict(state, sgru_order="input_first")
+    unit, theirs.sgru = theirs.sgru, None
+    inputs = [data[key] for key in ("x", "edge_index", "edge_type")]
+    expected = dense.sgru(unit, data["x"], dense.resrgat(theirs, *inputs)[0])
+
+    ours = load("sgru")[0]
+    if stacked:
+        layer, ours = ours, rf.ResRGAT(ours.channels, 1)
+        ours.layers[0], state = layer, {f"layers.0.{key}": state[key] for key in state}
+    given = copy.deepcopy(state)
+    ours.load_original_state_dict(state, sgru_order="state_first")
+    out = ours.to(backend.device)(*(tensor.to(backend.device) for tensor in inputs))
+    torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=1e-9)
+    torch.testing.assert_close(state, given, rtol=0, atol=0)

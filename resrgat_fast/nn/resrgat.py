@@ -98,9 +98,15 @@ class ResRGATConv(MessagePassing):
         for vectors in self.parameters(recurse=False):
             nn.init.uniform_(vectors, -(self.edge_dim**-0.5), self.edge_dim**-0.5)
 
-    def load_original_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Loads parameters under the authors' names. The layer must have `self_edges=False`."""
-        load_original(self, state)
+    def load_original_state_dict(
+        self, state: Mapping[str, Tensor], *, sgru_order: str | None = None
+    ) -> None:
+        """Loads parameters under the authors' names. The layer must have `self_edges=False`.
+
+        With an SGRU, `sgru_order` says how the checkpoint's code calls it: `"input_first"` for
+        `SGRU(out, x)`, or `"state_first"` for `SGRU(x, out)`, as in the authors' ZINC code.
+        """
+        load_original(self, state, sgru_order)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -200,9 +206,11 @@ class ResRGAT(MessagePassing):
         for layer in self.layers:
             layer.reset_parameters()
 
-    def load_original_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Loads parameters under the authors' names. The layers must have `self_edges=False`."""
-        load_original(self, state)
+    def load_original_state_dict(
+        self, state: Mapping[str, Tensor], *, sgru_order: str | None = None
+    ) -> None:
+        """As `ResRGATConv.load_original_state_dict`, for keys that start with `layers.<i>.`."""
+        load_original(self, state, sgru_order)
 
     def forward(
         self,
