@@ -7,6 +7,7 @@ from torch import nn
 from torch_geometric import nn as pyg
 from torch_geometric.explain import Explainer, GNNExplainer
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
+from torch_geometric.utils import k_hop_subgraph, to_undirected
 
 import resrgat_fast as rf
 
@@ -233,3 +234,65 @@ def test_refuses_inputs():
     ]:
         with pytest.raises(ValueError, match=message):
             layer(*arguments)
+
+
+def sampled_block():
+    """As a neighbour loader gives it: the first 3 of 7 nodes are the targets."""
+    edge_index = torch.stack([torch.randint(7, (9,)), torch.randint(3, (9,))])
+    return torch.randn(7, 4), edge_index, torch.randint(3, (9,))
+
+
+@pytest.mark.parametrize("form", ["raw", "graph", "conv", "compiled"])
+def test_a_block_warns_that_the_reach_has_no_effect(form):
+    x, *edges = sampled_block()
+    conv = pyg.SAGEConv(4, 4) if form == "conv" else None
+    layer = rf.ADMPEConv(4, 3, max_hops=3, init_hops=2.5, conv=conv)
+    call = torch.compile(layer, fullgraph=True, backend="eager") if form == "compiled" else layer
+    edges = [rf.Graph(*edges, (7, 3))] if form == "graph" else edges
+    with pytest.warns(UserWarning, match="sampled block.*reach has no effect"):
+        call((x, x[:3]), *edges).sum().backward()
+    assert not layer.reach.grad.any()
+
+
+@pytest.mark.filterwarnings("error:ADMPEConv")
+def test_a_block_as_a_subgraph_or_with_one_hop_does_not_warn():
+    x, *edges = sampled_block()
+    rf.ADMPEConv(4, 3, max_hops=1)((x, x[:3]), *edges)
+    layer = rf.ADMPEConv(4, 3, max_hops=3, init_hops=1.5)
+    layer((x, x[:7]), *edges)[:3].sum().backward()
+    assert layer.reach.grad.any()
+    with pytest.raises(ValueError, match="7 and 3 rows"):
+        layer((x, x[:3]), rf.HopIndex(*edges, 7, 3))
+
+
+def test_a_subgraph_of_max_hops_gives_its_seed_the_full_result():
+    edges, x = random_edges(30, 45), torch.randn(30, 4)
+    layer, seed = rf.ADMPEConv(4, 3, max_hops=3, init_hops=3), int(edges.index[1].mode()[0])
+    nodes, inner, at, kept = k_hop_subgraph(seed, 3, edges.index, True, 30, directed=True)
+    assert not kept.all()
+    expected = layer(x, edges.index, edges.type)[seed]
+    assert_close(layer(x[nodes], inner, edges.type[kept])[at[0]], expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "relations, named, unnamed",
+    [
+        (3_000, ["max_hops=8 or less", "num_relations=2684", "HopIndex"], []),
+        (25_000, ["max_hops=1 or less", "num_relations=2684"], ["max_entries"]),
+        (30_000, ["num_relations=2684"], ["max_entries", "or less"]),
+    ],
+)
+def test_too_many_relations_name_only_what_would_help(relations, named, unnamed):
+    x, edge_index = torch.zeros(10_000, 1), torch.tensor([[0], [1]])
+    with pytest.raises(ValueError, match=f"{relations} edge types") as raised:
+        rf.ADMPEConv(1, relations)(x, edge_index, torch.tensor([relations - 1]))
+    assert [words for words in named + unnamed if words in str(raised.value)] == named
+
+
+def test_too_many_pairs_name_the_layers_max_hops(monkeypatch):
+    monkeypatch.setattr("resrgat_fast.nn.admpe.DEFAULT_ENTRIES", 50)
+    star = to_undirected(torch.stack([torch.zeros(9).long(), torch.arange(1, 10)]))
+    x, edge_attr = torch.randn(10, 4), torch.randn(18, 2)
+    with pytest.raises(ValueError, match="50 pairs.*build the layer with a lower max_hops"):
+        rf.ADMPEConv(4, 1, 2, max_hops=3)(x, star, edge_attr=edge_attr)
+    rf.ADMPEConv(4, 1, 2, max_hops=2)(x, star, edge_attr=edge_attr)

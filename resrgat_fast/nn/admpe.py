@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +14,11 @@ from torch_geometric.nn.inits import reset
 from ..backends import backend_of
 from ..core.arguments import check_features, check_positive
 from ..core.precision import cast, state_dtype, working_dtype
-from ..core.private import child, is_compiling, parameter
+from ..core.private import child, parameter
 from ..functional.khop import khop_propagate, khop_propagate_types
 from ..functional.segment_sum import segment_sum
 from ..graph import Edges, Graph, HoldsGraph, as_graph
-from ..hop_index import HopIndex, check_limits
+from ..hop_index import DEFAULT_ENTRIES, MAX_ENTRIES, HopIndex, check_limits
 from ..ops.hop_weight import hop_weight
 from ..reference.hop_weight import HopWeight, Limit
 from ..reference.segment_sum import EDGES_TO_TARGETS, SOURCES_TO_TARGETS, TYPES_TO_EDGES
@@ -28,6 +28,43 @@ from .pyg_layers import DropIn
 from .resrgat import ResRGAT, ResRGATConv
 
 Dtypes = tuple[torch.dtype, torch.dtype]  # the caller's, and that of the products
+
+
+def _refuse(name: str, tensor: Tensor | None, shape: list[int]) -> NoReturn:
+    given = None if tensor is None else list(tensor.shape)
+    raise ValueError(f"{name} must have shape {shape}, got {given}")
+
+
+@torch.compiler.assume_constant_result  # so that compiling warns too, without a graph break
+def _warn_of_unused_reach() -> None:
+    warnings.warn(
+        "ADMPEConv got sources and targets that are different nodes, as in a sampled block, so "
+        "each edge reaches its target alone, and the reach has no effect and cannot be learned. "
+        "Pass a subgraph on one set of nodes, or build the layer with max_hops=1.",
+        stacklevel=2,
+    )
+
+
+def _why_too_large(graph: Graph, max_hops: int) -> str:
+    """In the terms of the layer's caller, who has no `max_entries` to raise."""
+    nodes, types = graph.num_targets, max(graph.view.num_types, 1)
+    counts, most_hops = nodes * types * max_hops, DEFAULT_ENTRIES // (nodes * types)
+    ways = ["pass fewer nodes in x"]
+    if counts <= DEFAULT_ENTRIES:
+        problem = f"max_hops={max_hops} joins more than {DEFAULT_ENTRIES} pairs of nodes"
+        ways += ["build the layer with a lower max_hops"] * (max_hops > 1)
+    else:
+        problem = (
+            f"{nodes} nodes, {types} edge types and max_hops={max_hops} need {counts} counts, "
+            f"and the layer holds {DEFAULT_ENTRIES}"
+        )
+        if most_types := DEFAULT_ENTRIES // (nodes * max_hops):
+            ways.append(f"merge the types in edge_type, to num_relations={most_types} or fewer")
+        if most_hops:
+            ways.append(f"build the layer with max_hops={most_hops} or less")
+    if counts <= MAX_ENTRIES:
+        ways.append(f"pass as edge_index a HopIndex(..., max_entries={MAX_ENTRIES})")
+    return f"{problem}: {', or '.join(reversed(ways))}"
 
 
 @watch_steps
@@ -118,7 +155,10 @@ class ADMPEConv(MessagePassing):
 
     def hop_weight(self) -> Tensor:
         """`[num_relations, max_hops]`: the share of an edge's value that arrives at each hop."""
-        return hop_weight(HopWeight(parameter(self, "reach"), self.max_hops))[0]
+        reach = parameter(self, "reach")
+        if reach is None or reach.shape != (self.num_relations,):
+            _refuse("reach", reach, [self.num_relations])
+        return hop_weight(HopWeight(reach, self.max_hops))[0]
 
     def forward(
         self,
@@ -197,19 +237,17 @@ class ADMPEConv(MessagePassing):
             if edges.has_pairs or not observed:
                 return edges
         elif not are_same_nodes(source, target):
-            self._warn_of_unused_reach()
+            if self.max_hops > 1:
+                _warn_of_unused_reach()
             return None
         pairs = observed or self.edge_dim is not None
-        return HopIndex(graph, None, graph.num_targets, self.max_hops, pairs=pairs)
-
-    def _warn_of_unused_reach(self) -> None:
-        if self.max_hops > 1 and not is_compiling():
-            warnings.warn(
-                "ADMPEConv got sources and targets that are different nodes, so each edge reaches "
-                "its target alone, and the reach has no effect and cannot be learned. Pass a "
-                "subgraph on one set of nodes, or build the layer with max_hops=1.",
-                stacklevel=2,
-            )
+        options: Any = {"pairs": pairs, "max_entries": DEFAULT_ENTRIES}
+        try:
+            return HopIndex(graph, None, graph.num_targets, self.max_hops, **options)
+        except ValueError as error:
+            if "max_entries" not in str(error):
+                raise
+            raise ValueError(_why_too_large(graph, self.max_hops)) from None
 
     def _sums(
         self,
@@ -223,6 +261,8 @@ class ADMPEConv(MessagePassing):
     ) -> tuple[Any, Tensor]:
         """The sum of `near` over the neighbours, and `W_2 far`. `weights` are those of `W_2`."""
         table, lin_edge = parameter(self, "type_values"), child(self, "lin_edge")
+        if table is None and self.edge_dim is None:
+            _refuse("type_values", table, [self.num_relations, self.channels])
         values, by_type = cast(edge_attr if table is None else table, dtypes[1]), table is not None
         # A plain product may come before the sum, on whichever side is smaller.
         project_first = weights is not None and (by_type or values.shape[1] > self.channels)
