@@ -1,17 +1,25 @@
 """The ResRGAT equations as written, in plain PyG: the baseline for every speed-up."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.utils import scatter, softmax
 
-if TYPE_CHECKING:
-    from resrgat_fast import SGRU, ResRGATConv
+from .nn.resrgat import ResRGATConv
+from .nn.sgru import SGRU
+
+
+def _sgru(sgru: SGRU, inputs: Tensor, state: Tensor) -> Tensor:
+    both = sgru.gate_norm(torch.cat([inputs, state], dim=-1))
+    gates = sgru.lin_gates(F.dropout(both, sgru.dropout, sgru.training))
+    reset_inputs, reset_state, *mix = gates.chunk(5, dim=-1)
+    both = torch.cat([inputs * reset_inputs.sigmoid(), state * reset_state.sigmoid()], dim=-1)
+    both = F.dropout(sgru.update_norm(both), sgru.dropout, sgru.training)
+    update = sgru.lin_update(both).tanh()
+    # Not `unbind` on the softmax: Inductor (torch 2.14, CPU) gets that form's gradient wrong.
+    return (torch.stack(mix).softmax(dim=0) * torch.stack([inputs, state, update])).sum(dim=0)
 
 
 class PlainSGRU(nn.Module):
@@ -22,15 +30,7 @@ class PlainSGRU(nn.Module):
         self.sgru = sgru
 
     def forward(self, inputs: Tensor, state: Tensor) -> Tensor:
-        sgru = self.sgru
-        both = sgru.gate_norm(torch.cat([inputs, state], dim=-1))
-        gates = sgru.lin_gates(F.dropout(both, sgru.dropout, sgru.training))
-        reset_inputs, reset_state, *mix = gates.chunk(5, dim=-1)
-        both = torch.cat([inputs * reset_inputs.sigmoid(), state * reset_state.sigmoid()], dim=-1)
-        both = F.dropout(sgru.update_norm(both), sgru.dropout, sgru.training)
-        update = sgru.lin_update(both).tanh()
-        # Not `unbind` on the softmax: Inductor (torch 2.14, CPU) gets that form's gradient wrong.
-        return (torch.stack(mix).softmax(dim=0) * torch.stack([inputs, state, update])).sum(dim=0)
+        return _sgru(self.sgru, inputs, state)
 
 
 class PlainResRGAT(nn.Module):
@@ -43,7 +43,6 @@ class PlainResRGAT(nn.Module):
     def __init__(self, conv: ResRGATConv) -> None:
         super().__init__()
         self.conv = conv
-        self.update = None if conv.sgru is None else PlainSGRU(conv.sgru)
 
     def forward(
         self,
@@ -59,7 +58,7 @@ class PlainResRGAT(nn.Module):
 
         source, target = edge_index
         edge_vector = self._edge_vectors(source.size(0), edge_type, edge_attr)
-        if conv.self_vector is not None:
+        if conv.self_edges and conv.self_vector is not None:
             loops = torch.arange(num_targets, device=target.device)
             if x_source is x_target:
                 source = torch.cat([source, loops])
@@ -90,7 +89,9 @@ class PlainResRGAT(nn.Module):
 
         if conv.skip_norm is not None:
             out = conv.skip_norm(out + x_target)
-        return out if self.update is None else self.update(out, x_target)
+        if type(conv.sgru) is SGRU:
+            return _sgru(conv.sgru, out, x_target)
+        return out if conv.sgru is None else conv.sgru(out, x_target)
 
     def _edge_vectors(
         self, num_edges: int, edge_type: Tensor | None, edge_attr: Tensor | None

@@ -22,4 +22,5 @@ cd "$copy"
 # Python is not built with the sanitizer, so its runtime must load first, and libstdc++ beside it.
 LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 python -m pytest -q --capture=sys -k "cpu or cpp" \
-  tests/test_{values,inputs,refusals,softmax,dropout,graph,golden,hop_index,hop_propagate}.py "$@"
+  tests/test_{values,inputs,refusals,softmax,dropout,graph,golden,hop_index,hop_propagate}.py \
+  tests/test_{prepare,edited_parameters}.py "$@"

@@ -23,6 +23,7 @@ from ..ops.signature import PLAIN
 
 Layer = TypeVar("Layer", bound=type[pyg.MessagePassing])
 Weights = tuple[Tensor, Tensor | None]
+Kinds = tuple[type[nn.Module], ...]
 
 
 class Computed(tuple[Tensor, Tensor | None]):
@@ -32,12 +33,12 @@ class Computed(tuple[Tensor, Tensor | None]):
 _FORWARDS = {
     kind: kind.forward for kind in (nn.Linear, pyg.Linear, nn.LayerNorm, pyg.SumAggregation)
 }
-_LINEARS, _NORMS, _SUMS = (nn.Linear, pyg.Linear), (nn.LayerNorm,), (pyg.SumAggregation,)
+LINEARS, _NORMS, _SUMS = (nn.Linear, pyg.Linear), (nn.LayerNorm,), (pyg.SumAggregation,)
 _SET_A_WEIGHT = (BasePruningMethod, SpectralNorm, WeightNorm)  # forward pre-hooks that do no more
 _STEPS = ("message", "aggregate", "update", "edge_update")
 
 
-def as_built(module: Any, kinds: tuple[type[nn.Module], ...]) -> Mapping[str, Any] | None:
+def as_built(module: Any, kinds: Kinds) -> Mapping[str, Any] | None:
     """The quick test. It gives the parameters of a module that is exactly one of `kinds`, and whose
     call runs nothing but that class's own `forward`.
     """
@@ -47,8 +48,19 @@ def as_built(module: Any, kinds: tuple[type[nn.Module], ...]) -> Mapping[str, An
     )
 
 
-def _computed(module: Any, kinds: tuple[type[nn.Module], ...], bias: bool) -> Weights | None:
-    """The weights of a module that differs from that only in where they come from."""
+def _stated_shape(module: Any) -> tuple[int, ...]:
+    if isinstance(module, nn.LayerNorm):
+        return module.normalized_shape
+    if isinstance(module, nn.Linear):
+        return module.out_features, module.in_features
+    return module.out_channels, module.in_channels
+
+
+def _computed(module: Any, kinds: Kinds, shape: tuple[int, ...], bias: bool) -> Weights | None:
+    """The weights of a module that differs from that only in where they come from.
+
+    Computing them may advance a spectral norm, so all that rules a module out comes first.
+    """
     if not isinstance(module, kinds) or unhooked_parameters(module, but_pre_hooks=True) is None:
         return None
     kind, hooks = parametrize.type_before_parametrizations(module), pre_hooks(module).values()
@@ -56,6 +68,7 @@ def _computed(module: Any, kinds: tuple[type[nn.Module], ...], bias: bool) -> We
         kind not in kinds
         or type(module).forward is not _FORWARDS[kind]
         or bias != _has_bias(module)
+        or shape != _stated_shape(module)
     ):
         return None
     if not all(isinstance(hook, _SET_A_WEIGHT) for hook in hooks):
@@ -66,11 +79,11 @@ def _computed(module: Any, kinds: tuple[type[nn.Module], ...], bias: bool) -> We
     return weights if _is_ordinary(weights[0]) else None
 
 
-def _read(module: Any, kinds: tuple[type[nn.Module], ...], bias: bool) -> Weights | None:
+def _read(module: Any, kinds: Kinds, shape: tuple[int, ...], bias: bool) -> Weights | None:
     own: Any = as_built(module, kinds)
     if own and type(weight := own.get("weight")) in PLAIN and "bias" in own:
         return (weight, own["bias"]) if bias != (own["bias"] is None) else None
-    return _computed(module, kinds, bias)
+    return _computed(module, kinds, shape, bias)
 
 
 def _has_bias(module: nn.Module) -> bool:
@@ -83,7 +96,7 @@ def _is_ordinary(weight: Any) -> bool:
     return type(weight) in PLAIN or (isinstance(weight, Tensor) and is_compiling())
 
 
-def _read_lora(module: Any, bias: bool) -> Weights | None:
+def _read_lora(module: Any, shape: tuple[int, ...], bias: bool) -> Weights | None:
     """`W + scaling * B A`, where PEFT's LoRA layer adds just that."""
     lora = sys.modules.get("peft.tuners.lora.layer")
     if lora is None or type(module) is not lora.Linear:
@@ -99,9 +112,9 @@ def _read_lora(module: Any, bias: bool) -> Weights | None:
         )
         if drops or name in module.lora_variant:
             return None
-        if not all(as_built(factor, _LINEARS) and factor.bias is None for factor in factors):
+        if not all(as_built(factor, LINEARS) and factor.bias is None for factor in factors):
             return None
-    if (base := _read(module.base_layer, _LINEARS, bias)) is None:
+    if (base := _read(module.base_layer, LINEARS, shape, bias)) is None:
         return None
     weight = base[0]
     with without_autocast(weight.device):
@@ -115,8 +128,9 @@ def _read_lora(module: Any, bias: bool) -> Weights | None:
 
 def read_linear(module: Any, outputs: int, inputs: int, bias: bool) -> Weights | None:
     """`bias` says whether there must be one."""
-    weights = _read(module, _LINEARS, bias) or _read_lora(module, bias)
-    if weights is None or weights[0].shape != (outputs, inputs):
+    shape = outputs, inputs
+    weights = _read(module, LINEARS, shape, bias) or _read_lora(module, shape, bias)
+    if weights is None or weights[0].shape != shape:
         return None
     return weights if weights[1] is None or weights[1].shape == (outputs,) else None
 
@@ -124,7 +138,8 @@ def read_linear(module: Any, outputs: int, inputs: int, bias: bool) -> Weights |
 def read_norm(module: Any, width: int) -> Weights | None:
     if not isinstance(module, nn.LayerNorm) or module.eps != NORM_EPS:
         return None
-    weights, shape = _read(module, _NORMS, True), (width,)
+    shape = (width,)
+    weights = _read(module, _NORMS, shape, True)
     if weights is None or weights[1] is None or module.normalized_shape != shape:
         return None
     return weights if weights[0].shape == shape and weights[1].shape == shape else None

@@ -14,6 +14,7 @@ from ..core.arguments import check_features
 from ..core.layout import PER_EDGE, PER_ROW, View
 from ..core.precision import cast, state_dtype
 from ..core.private import child
+from ..functional.segment_attention import may_differentiate
 from ..functional.segment_sum import segment_sum, weighted_sum
 from ..graph import Graph
 from ..ops.dropout import draw_seed, drop
@@ -61,7 +62,7 @@ def aggregate(
     observed, transformed = why_propagate(call.conv) is not None, call.has_value
     all_read = call.reads("norm", "a", "b", "query", "key", "value")
     per_edge = call.input_dropout or (transformed and call.dropout) or not all_read
-    if per_edge or observed or (weighs and torch.is_grad_enabled()):
+    if per_edge or observed or (weighs and may_differentiate()):
         on = Pass(x, targets, graph, view.reading(PER_EDGE, *selves), seed)
         return by_edges(call, on, weighs, observed)
     inputs = ResRgat(  # type: ignore[call-arg]
@@ -108,7 +109,7 @@ def by_steps(call: Call, inputs: ResRgat, targets: Tensor | None, weighs: bool) 
 def by_edges(call: Call, on: Pass, weighs: bool, observed: bool) -> Aggregate:
     """For input dropout, modules that must be called, hooks, and weights that get a gradient."""
     conv, graph, view = call.conv, on.graph, on.view
-    reweighs = observed or (weighs and torch.is_grad_enabled())
+    reweighs = observed or (weighs and may_differentiate())
     masked = bool(call.dropout and call.reads("key") and not call.has_value and not reweighs)
     folds = call.reads("norm", "a", "b") and not call.input_dropout
     messages = _folded_mlp(call, on) if folds else _mlp_as_written(call, on)

@@ -9,9 +9,10 @@ from torch_geometric.nn import Linear
 from torch_geometric.utils.loop import compute_loop_attr
 
 from ...core.arguments import check_features, check_probability
-from ...core.layout import PER_SOURCE, View
+from ...core.layout import PER_SOURCE, View, smaller
 from ...core.precision import cast, state_dtype
 from ...core.private import child, parameter
+from ...functional.segment_attention import may_differentiate
 from ...functional.segment_sum import segment_sum, weighted_sum
 from ...graph import Graph
 from ...ops.dropout import draw_seed, drop
@@ -19,7 +20,13 @@ from ...ops.loop_features import loop_features
 from ...reference.dropout import ATTENTION_STREAM
 from ...reference.loop_features import LoopFeatures
 from ...reference.segment_sum import SOURCES_TO_EDGES
+from ..modules import LINEARS, as_built
 from .base import DropIn
+
+
+def _kept(edges: Tensor, view: View) -> Tensor:
+    """Which of the caller's edges and the new loops PyG keeps: it drops the caller's loops."""
+    return F.pad(edges[0] != edges[1], (0, view.num_self), value=True)
 
 
 class AttentionDropIn(DropIn):
@@ -55,15 +62,31 @@ class GatDropIn(AttentionDropIn):
         if not self.add_self_loops:
             return view.reading(PER_SOURCE)
         sources, targets = view.num_sources, view.num_targets
-        loops: Any = torch.sym_min(sources, targets) if sources is not targets else sources
+        loops: Any = smaller(sources, targets) if sources is not targets else sources
         return view.reading(PER_SOURCE, loops, 0, 1)
 
     def vector(self, name: str) -> Tensor:
         """An attention vector, `[1, H, C]`. PyG would broadcast one that heads share."""
         vector, shape = parameter(self, name), (1, self.heads, self.out_channels)
-        if not isinstance(vector, Tensor):
+        if isinstance(vector, Tensor) and vector.shape == shape:
+            return vector
+        check_features(name, vector, None)
+        sizes = zip(reversed(vector.shape), reversed(shape), strict=False)
+        if vector.ndim > 3 or any(size not in (1, full) for size, full in sizes):
             check_features(name, vector, shape)
-        return vector if vector.shape == shape else vector.expand(shape)
+        return vector.expand(shape)
+
+    def edges_by_head(self, features: Tensor, graph: Graph, view: View) -> Tensor:
+        """`lin_edge` of `edge_features`. An edited module gets just the lines that PyG gives it."""
+        weights, width = self.own_weights("lin_edge"), self.heads * self.out_channels
+        if weights is not None and weights[0].shape == (width, features.shape[1]):
+            check_features("edge_attr", features, None, weights[0])
+            return F.linear(features, *weights)
+        if not self.add_self_loops or as_built(child(self, "lin_edge"), LINEARS) is not None:
+            return self.by_head("lin_edge", features, "edge_attr")
+        kept = _kept(graph.edge_index, view)
+        lines = self.by_head("lin_edge", features[kept], "edge_attr")
+        return lines.new_zeros(kept.shape[0], lines.shape[1]).index_put((kept,), lines)
 
     def edge_features(self, edge_attr: Tensor, graph: Graph, view: View, like: Tensor) -> Tensor:
         """The caller's features, then those that `fill_value` gives the new loops."""
@@ -95,11 +118,11 @@ class GatDropIn(AttentionDropIn):
             weights = cast(drop(found[1], inputs.seed, inputs.dropout, ATTENTION_STREAM), dtype)
             returned = weights
             if self.add_self_loops:
-                kept = F.pad(edges[0] != edges[1], (0, view.num_self), value=True)
+                kept = _kept(edges, view)
                 loops = torch.arange(view.num_self, device=graph.device).expand(2, -1)
                 edges, returned = torch.cat([edges, loops], 1)[:, kept], weights[kept]
                 weights = torch.zeros_like(weights).index_put((kept,), returned)
-            if returned.requires_grad:
+            if may_differentiate(returned):
                 values = segment_sum(values, graph, SOURCES_TO_EDGES, view)
                 out = weighted_sum(weights, values, graph, view)
         out = self.join_heads(cast(out, dtype))

@@ -3,7 +3,6 @@
 from typing import Any, ClassVar
 
 import torch
-import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric import EdgeIndex
 
@@ -11,12 +10,10 @@ from ...core.arguments import check_features
 from ...core.private import Explainable, child
 from ...graph import Graph, HoldsGraph
 from ...ops.signature import PLAIN
-from ..modules import as_built, watch_steps, why_propagate
+from ..modules import LINEARS, as_built, watch_steps, why_propagate
 
 # PyG's class, and ours. `accelerate`, `check`, the tests and the benchmarks all read it.
 DROP_INS: dict[type, type["DropIn"]] = {}
-
-_LINEARS = (pyg.Linear, torch.nn.Linear)
 
 
 def _is_matrix(tensor: Any) -> bool:
@@ -69,7 +66,7 @@ class DropIn(Explainable):
 
     def own_weights(self, name: str) -> tuple[Tensor, Tensor | None] | None:
         """The weight and bias of a linear submodule that is as it was built."""
-        own = as_built(child(self, name), _LINEARS)
+        own = as_built(child(self, name), LINEARS)
         if own and type(own.get("weight")) in PLAIN and "bias" in own:
             return own["weight"], own["bias"]
         return None

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
 
+from ...core.layout import View
 from ...core.precision import accumulator, cast, without_autocast
 from ...core.private import child
 from ...graph import Graph, HoldsGraph, as_graph
@@ -41,7 +42,8 @@ class GATConv(GatDropIn, pyg.GATConv, stock=pyg.GATConv):
         graph = as_graph(edge_index, None, sizes, source.device)
         view, vector, edge_key = self.view(graph), self.vector("att_src"), None
         if edge_attr is not None and child(self, "lin_edge") is not None:
-            edge_key = self._edge_logits(self.edge_features(edge_attr, graph, view, vector))
+            features = self.edge_features(edge_attr, graph, view, vector)
+            edge_key = self._edge_logits(features, graph, view)
         if shared and not paired:
             key, query = head_logits(HeadLogits(value, vector, self.vector("att_dst"), self.heads))
         elif target is None:
@@ -59,12 +61,12 @@ class GATConv(GatDropIn, pyg.GATConv, stock=pyg.GATConv):
     def _logits(self, lines: Tensor, vector: str) -> Tensor:
         return head_logits(HeadLogits(lines, self.vector(vector), None, self.heads))[0]
 
-    def _edge_logits(self, features: Tensor) -> Tensor:
+    def _edge_logits(self, features: Tensor, graph: Graph, view: View) -> Tensor:
         """Both maps are linear, so `att_edge` goes into the weight, and no `[E, H C]` is formed."""
         heads, channels, width = self.heads, self.out_channels, features.shape[1]
         weights = read_linear(child(self, "lin_edge"), heads * channels, width, False)
         if weights is None:
-            return self._logits(self.by_head("lin_edge", features, "edge_attr"), "att_edge")
+            return self._logits(self.edges_by_head(features, graph, view), "att_edge")
         wide = accumulator(features.dtype)
         vectors = cast(self.vector("att_edge"), wide).transpose(0, 1)
         with without_autocast(features.device):

@@ -38,7 +38,7 @@ class GATv2Conv(GatDropIn, pyg.GATv2Conv, stock=pyg.GATv2Conv):
             if child(self, "lin_edge") is None:
                 raise ValueError("edge_attr was passed, but the layer was built without edge_dim")
             features = self.edge_features(edge_attr, graph, view, vector)
-            edge_key = self.by_head("lin_edge", features, "edge_attr")
+            edge_key = self.edges_by_head(features, graph, view)
 
         seed, dropout = self.draw(key)
         options = self.heads, float(self.negative_slope), dropout, bool(return_attention_weights)
