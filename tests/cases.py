@@ -18,6 +18,9 @@ RELATIONS = 3
 HOPS = 3
 # Of the largest error, over the largest expected value or 1.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+# A half's tolerance could exceed a whole small tensor, so its error is also held to this share of
+# the tensor's norm. That leaves out only gradients which are zero but for the oracle's rounding.
+SHARE, ROUNDING = 0.25, 1e-12
 
 
 @dataclasses.dataclass
@@ -297,6 +300,9 @@ def assert_close(actual, expected, tolerance, what=""):
         atol=tolerance * scale,
         msg=lambda text: f"{what}: {text}",
     )
+    if tolerance >= TOLERANCE[torch.float16] and (size := expected.double().norm()) > ROUNDING:
+        share = (actual.double().cpu() - expected.double().cpu()).norm().item() / size.item()
+        assert share <= SHARE, f"{what}: the error is {share:.2f} of the expected norm"
 
 
 class Trial:

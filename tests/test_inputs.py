@@ -86,8 +86,9 @@ def test_features_with_a_large_mean(backend, name, autocast):
     for key, samples in errors.items():
         ours, theirs, size = torch.tensor(samples).mean(0).tolist()
         rounding = torch.finfo(autocast or torch.float32).eps * max(size, 1)
+        allowed = max(theirs, rounding) if math.isfinite(theirs) else rounding
         assert math.isfinite(ours), key
-        assert ours <= 10 * max(theirs, rounding) or math.isnan(theirs), key
+        assert ours <= 10 * allowed, (key, ours, theirs, rounding)
 
 
 @each(["edge_mlp", "ResRGATConv", "ResRGAT", "ResRGAT-repeats"])

@@ -113,13 +113,16 @@ def test_transformer_returns_weights_for_false():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_lazy_channels_and_a_prepared_graph(name):
-    x, edge_index, edge_attr = torch.randn(7, 4), edges(7, 7), torch.randn(18, 3)
-    ours = getattr(rf, name)(-1, 5, heads=3, edge_dim=-1)
-    out = ours(x, rf.Graph(edge_index, torch.randint(3, (18,)), 7), edge_attr)
-    stock = getattr(pyg, name)(4, 5, heads=3, edge_dim=3)
+def test_lazy_channels_and_a_prepared_graph(backend, name, monkeypatch):
+    device = backend.device
+    x, edge_attr = (torch.randn(shape, device=device) for shape in ((7, 4), (18, 3)))
+    edge_index, edge_type = edges(7, 7, device), torch.randint(3, (18,), device=device)
+    ours = getattr(rf, name)(-1, 5, heads=3, edge_dim=-1).to(device)
+    monkeypatch.setattr(type(ours), "run_stock", lambda *_: pytest.fail("PyG's code ran"))
+    outs = [ours(x, rf.Graph(edge_index, edge_type, 7), edge_attr) for _ in range(2)]
+    stock = getattr(pyg, name)(4, 5, heads=3, edge_dim=3).to(device)
     stock.load_state_dict(ours.state_dict())
-    torch.testing.assert_close(out, stock(x, edge_index, edge_attr))
+    torch.testing.assert_close(outs, [stock(x, edge_index, edge_attr)] * 2)
 
 
 @pytest.mark.parametrize("name", NAMES)
