@@ -55,7 +55,7 @@ class Args {
   }
   template <class T>
   T* pointer(std::string_view name) const {
-    return reinterpret_cast<T*>((*this)[name].integers[0]);
+    return view<T>((*this)[name]).data;
   }
 
  private:

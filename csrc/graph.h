@@ -20,7 +20,8 @@ struct Graph {
     num_sources = v[0], num_targets = v[1], num_edges = v[2], num_rows = v[3], num_types = v[4];
     typed = v[5], lines = v[8], num_self = v[9], self_offset = v[10], drop_loops = v[11];
     const auto buffer = args.matrix<const int32_t>("graph");
-    if (lay_out(args.pointer<int32_t>("graph"), [](int32_t*, int32_t*) {}) != buffer[1])
+    if (lay_out(const_cast<int32_t*>(args.pointer<const int32_t>("graph")),
+                [](int32_t*, int32_t*) {}) != buffer[1])
       throw std::invalid_argument("the graph's buffer does not have the size that its view states");
   }
 
