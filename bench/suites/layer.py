@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import prune
 
 import resrgat_fast as rf
 from bench.baselines import eager_and_compiled
@@ -101,6 +102,7 @@ def wide(load: Loader, name: str) -> Iterator[Case]:
     edge_attr = work.random(work.num_edges, work.width)
     yield _against_plain("edge_attr", work, _conv(work), edge_attr=edge_attr)
     yield _against_plain("sgru", work, _conv(work, update="sgru"))
+    yield _against_plain("pruned", work, _pruned(_conv(work)))
     yield _bfloat16(work)
     yield _stack(work)
 
@@ -111,6 +113,13 @@ def wide(load: Loader, name: str) -> Iterator[Case]:
             yield _against_plain("one-thread", work, _conv(work))
         finally:
             torch.set_num_threads(threads)
+
+
+def _pruned(conv: rf.ResRGATConv) -> rf.ResRGATConv:
+    for module in conv.children():
+        if isinstance(module, torch.nn.Linear):
+            prune.l1_unstructured(module, "weight", 0.5)
+    return conv
 
 
 def _bfloat16(work: Workload) -> Case:
