@@ -24,8 +24,8 @@ LEVELS = [
     ["graph"],
     ["hop_index"],
     ["functional", "collate", "transforms"],
-    ["nn", "plain"],
-    ["check"],
+    ["nn"],
+    ["plain", "check"],
 ]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
 FILES = [

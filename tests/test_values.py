@@ -119,7 +119,6 @@ def test_initialisation():
 RATES = st.sampled_from([0.0, 0.0, 0.4])
 CONVS = st.builds(
     having,
-    on,
     st.just(Conv),
     typed=st.booleans(),
     edge_attr=st.booleans(),
