@@ -78,10 +78,6 @@ class GatDropIn(AttentionDropIn):
 
     def edges_by_head(self, features: Tensor, graph: Graph, view: View) -> Tensor:
         """`lin_edge` of `edge_features`. An edited module gets just the lines that PyG gives it."""
-        weights, width = self.own_weights("lin_edge"), self.heads * self.out_channels
-        if weights is not None and weights[0].shape == (width, features.shape[1]):
-            check_features("edge_attr", features, None, weights[0])
-            return F.linear(features, *weights)
         if not self.add_self_loops or as_built(child(self, "lin_edge"), LINEARS) is not None:
             return self.by_head("lin_edge", features, "edge_attr")
         kept = _kept(graph.edge_index, view)
