@@ -12,12 +12,13 @@ from pathlib import Path
 import torch
 
 import resrgat_fast as rf
-from bench import gpu_static
-from bench.baselines import installed
-from bench.measure import OURS, Case, measure
-from bench.report import Report, Result, environment, pairs
-from bench.suites import SUITES
-from bench.workloads import WORKLOADS, Loader
+
+from . import gpu_static
+from .baselines import installed
+from .measure import OURS, Case, measure
+from .report import Report, Result, environment, pairs
+from .suites import SUITES
+from .workloads import WORKLOADS, Loader
 
 GPU_STATIC = "gpu-static"
 

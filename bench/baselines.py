@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.measure import Contender
-from bench.workloads import Workload
+from .measure import Contender
+from .workloads import Workload
 
 
 def eager_and_compiled(

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch_geometric.utils import scatter, softmax
 
 import resrgat_fast as rf
-from bench.workloads import Workload
+
+from .workloads import Workload
 
 
 class ExpertResRGAT(nn.Module):

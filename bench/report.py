@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 import resrgat_fast as rf
-from bench.measure import OURS, Case, Timing, fastest
+
+from .measure import OURS, Case, Timing, fastest
 
 PACKAGES = {"resrgat-fast", "torch", "triton", "torch-geometric", "scipy"}
 PEERS = {"torch-scatter", "turbo-gnn"}

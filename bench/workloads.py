@@ -16,7 +16,7 @@ from torch_geometric.data import Batch
 
 import resrgat_fast as rf
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
 
 @dataclass

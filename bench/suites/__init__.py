@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from bench.measure import Case
-from bench.suites import hops, layer, ops, pyg
-from bench.workloads import Loader
+from ..measure import Case
+from ..workloads import Loader
+from . import hops, layer, ops, pyg
 
 
 class Suite(NamedTuple):

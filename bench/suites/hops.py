@@ -9,9 +9,10 @@ from scipy import sparse
 from torch import Tensor
 
 import resrgat_fast as rf
-from bench.baselines import eager_and_compiled
-from bench.measure import OURS, Case, Contender
-from bench.workloads import Loader, Workload
+
+from ..baselines import eager_and_compiled
+from ..measure import OURS, Case, Contender
+from ..workloads import Loader, Workload
 
 
 def _max_hops(work: Workload) -> int:

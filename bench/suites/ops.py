@@ -8,9 +8,10 @@ from torch import Tensor
 from torch_geometric import utils as pyg
 
 import resrgat_fast as rf
-from bench.baselines import eager_and_compiled, installed, turbo_gnn_attention, turbo_gnn_serves
-from bench.measure import OURS, Case, Contender
-from bench.workloads import Loader, Workload
+
+from ..baselines import eager_and_compiled, installed, turbo_gnn_attention, turbo_gnn_serves
+from ..measure import OURS, Case, Contender
+from ..workloads import Loader, Workload
 
 
 def fused(load: Loader, name: str) -> Iterator[Case]:
