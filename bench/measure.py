@@ -1,9 +1,6 @@
 """The method: check that contenders agree, measure their memory, then time them in turns."""
 
 import contextlib
-import itertools
-import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,13 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-OURS = "ours"
-MIN_RUNS = 3
-TURNS = 10
-MB = 1e6
+from resrgat_fast.core.meters import time_in_turns, with_peak_memory
 
-# The profiler, which measures memory, would log each start and stop among the tables.
-os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+OURS = "ours"
+MB = 1e6
 
 
 def as_tensors(out: Any) -> Sequence[Tensor]:
@@ -101,17 +95,6 @@ class Step:
             self.gradients[key] = torch.randn(out.shape, generator=seeded).to(out)
         return self.gradients[key]
 
-    def seconds(self) -> float:
-        self._wait()
-        start = time.perf_counter()
-        self()
-        self._wait()
-        return time.perf_counter() - start
-
-    def _wait(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-
 
 def difference(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
     """The largest relative error, in the 2-norm, of any tensor; NaN if one holds a NaN."""
@@ -123,23 +106,6 @@ def difference(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
         for a, b, norm in zip(got, want, norms, strict=True)
     ]
     return torch.stack(errors).max().item()
-
-
-@contextlib.contextmanager
-def _peak_memory(device: torch.device, timing: Timing) -> Iterator[None]:
-    """The most that PyTorch's allocator holds, over what it held at the start."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        yield
-        timing.peak_mb = (torch.cuda.max_memory_allocated(device) - before) / MB
-        return
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        yield
-    assert profile.kineto_results is not None
-    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
-    changes = (e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))
-    timing.peak_mb = max(itertools.accumulate(changes, initial=0)) / MB
 
 
 @contextlib.contextmanager
@@ -169,10 +135,11 @@ def _record_failure(timing: Timing) -> Iterator[None]:
 def _inspect(step: Step, timing: Timing, case: Case) -> list[Tensor] | None:
     """Measures memory, and returns the outputs and gradients that are to be compared."""
     contender = step.contender
-    with contextlib.ExitStack() as meters:
-        if contender.memory:
-            meters.enter_context(_peak_memory(step.device, timing))
-            meters.enter_context(_saved_memory(timing))
+    if contender.memory:
+        with _saved_memory(timing):
+            (out, grads), peak = with_peak_memory(step, step.device)
+        timing.peak_mb = peak / MB
+    else:
         out, grads = step()
     if contender.results is None:
         return None
@@ -211,21 +178,6 @@ def _check(case: Case, steps: list[Step], timings: list[Timing]) -> None:
                 want, timing.difference = got, 0.0
 
 
-def _time_in_turns(steps: list[Step], seconds: float) -> list[list[float]]:
-    """Each step gets an equal share of `seconds`, spent over several turns, or `MIN_RUNS` runs."""
-    share = seconds / max(len(steps), 1)
-    samples: list[list[float]] = [[] for _ in steps]
-    for _ in range(TURNS):
-        for step, times in zip(steps, samples, strict=True):
-            if len(times) >= MIN_RUNS and sum(times) >= share:
-                continue
-            end = time.perf_counter() + share / TURNS
-            times.append(step.seconds())
-            while time.perf_counter() < end:
-                times.append(step.seconds())
-    return samples
-
-
 def measure(case: Case, device: torch.device, seconds: float) -> list[Timing]:
     """One `Timing` per contender. One that fails or disagrees is reported, and not timed."""
     # Dynamo runs a function eagerly once it has compiled it for a few shapes.
@@ -236,7 +188,8 @@ def measure(case: Case, device: torch.device, seconds: float) -> list[Timing]:
     timings = [Timing(contender.name, contender.family) for contender in case.contenders]
     _check(case, steps, timings)
     sound = [i for i, timing in enumerate(timings) if timing.failure is None]
-    for i, times in zip(sound, _time_in_turns([steps[i] for i in sound], seconds), strict=True):
+    samples = time_in_turns([steps[i] for i in sound], device, seconds)
+    for i, times in zip(sound, samples, strict=True):
         low, median, high = (1e3 * np.percentile(times, [25, 50, 75])).tolist()
         timings[i].runs, timings[i].median_ms, timings[i].spread_ms = len(times), median, high - low
     return timings

@@ -7,8 +7,9 @@ import torch
 
 import resrgat_fast as rf
 from bench.__main__ import main
-from bench.measure import MIN_RUNS, OURS, Case, Contender, measure
+from bench.measure import OURS, Case, Contender, measure
 from bench.suites import SUITES
+from resrgat_fast.core.meters import MIN_RUNS
 from resrgat_fast.plain import PlainResRGAT
 
 CPU = torch.device("cpu")
