@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import cpu
-from .core.private import innermost_checkpoint, needs_standard_ops, wrap_recomputation
+from .core.private import innermost_checkpoint, is_recorded, needs_standard_ops, wrap_recomputation
 from .cpu.extension import LOAD_ERROR
 
 if TYPE_CHECKING:
@@ -117,6 +117,13 @@ def _under_checkpoint(name: str) -> str | None:
     if running is None or running is _choice.checkpoint:
         return name
     return name if wrap_recomputation(running, _chosen(name)) else None
+
+
+def is_free_to_choose() -> bool:
+    """Whether a call may choose its path by its sizes: no backend is chosen, and nothing traces."""
+    if is_recorded(or_counted=True) or needs_standard_ops():
+        return False
+    return _choice.name is None or _under_checkpoint(_choice.name) is None
 
 
 def backend_of(tensor: Tensor) -> str:

@@ -133,6 +133,8 @@ def is_observed(layer: MessagePassing) -> bool:
         or state["_message_forward_hooks"]
         or state["_aggregate_forward_pre_hooks"]
         or state["_aggregate_forward_hooks"]
+        or state["_message_and_aggregate_forward_pre_hooks"]
+        or state["_message_and_aggregate_forward_hooks"]
         or state["_edge_update_forward_pre_hooks"]
         or state["_edge_update_forward_hooks"]
     )

@@ -30,12 +30,11 @@ class Computed(tuple[Tensor, Tensor | None]):
     """Weights that a hook, a parametrization or an adapter gave, perhaps for this call alone."""
 
 
-_FORWARDS = {
-    kind: kind.forward for kind in (nn.Linear, pyg.Linear, nn.LayerNorm, pyg.SumAggregation)
-}
 LINEARS, _NORMS, _SUMS = (nn.Linear, pyg.Linear), (nn.LayerNorm,), (pyg.SumAggregation,)
+SUM_OR_MEAN = (*_SUMS, pyg.MeanAggregation)
+_FORWARDS = {kind: kind.forward for kind in (*LINEARS, *_NORMS, *SUM_OR_MEAN, nn.Sigmoid)}
 _SET_A_WEIGHT = (BasePruningMethod, SpectralNorm, WeightNorm)  # forward pre-hooks that do no more
-_STEPS = ("message", "aggregate", "update", "edge_update")
+_STEPS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
 
 
 def as_built(module: Any, kinds: Kinds) -> Mapping[str, Any] | None:
@@ -181,20 +180,20 @@ def _are_pygs(propagate: Any, edge_updater: Any) -> bool:
     return first.endswith(ends) and second.endswith(ends)
 
 
-def why_propagate(layer: Any) -> str | None:
+def why_propagate(layer: Any, aggregations: Kinds = _SUMS) -> str | None:
     """Why the layer must run PyG's `propagate`, edge by edge; or None."""
     if is_observed(layer):
         return "an explainer or a message-passing hook is attached"
     kind, own = type(layer), layer.__dict__
-    steps = kind.message, kind.aggregate, kind.update, kind.edge_update
+    steps = kind.message, kind.aggregate, kind.update, kind.edge_update, kind.message_and_aggregate
     replaced = "message" in own or "aggregate" in own or "update" in own or "edge_update" in own
-    if replaced or steps != kind.built_steps:
+    if replaced or "message_and_aggregate" in own or steps != kind.built_steps:
         return "a step of its message passing is overridden"
     if not _are_pygs(
         own.get("propagate", kind.propagate), own.get("edge_updater", kind.edge_updater)
     ):
         return "its propagate is overridden"
     aggregation = child(layer, "aggr_module")
-    if aggregation is not None and as_built(aggregation, _SUMS) is None:
-        return "its aggregation is not a plain sum, or has a hook"
+    if aggregation is not None and as_built(aggregation, aggregations) is None:
+        return "the kernels lack its aggregation, or that has a hook"
     return None

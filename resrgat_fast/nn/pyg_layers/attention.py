@@ -30,6 +30,8 @@ def _kept(edges: Tensor, view: View) -> Tensor:
 
 
 class AttentionDropIn(DropIn):
+    matrix_values = None
+
     @classmethod
     def example(
         cls, width: int, heads: int, edge_dim: int | None, relations: int

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...core.layout import View
 from ...core.precision import accumulator, cast, without_autocast
 from ...core.private import child
-from ...graph import Graph, HoldsGraph, as_graph
+from ...graph import Graph
 from ...ops.head_logits import head_logits
 from ...ops.segment_attention import gat_attention
 from ...reference.head_logits import HeadLogits
@@ -33,13 +33,12 @@ class GATConv(GatDropIn, pyg.GATConv, stock=pyg.GATConv):
         size: Any = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
-        if self.why_stock(x, edge_index, edge_attr):
+        if self.falls_back(x, edge_index, edge_attr):
             return self.run_stock(x, edge_index, edge_attr, size, return_attention_weights)
         paired, shared = isinstance(x, (tuple, list)), child(self, "lin") is not None
         source, target = x if paired else (x, x)
         value = self.by_head("lin" if shared else "lin_src", source)
-        sizes = _sizes(source, target, edge_index, size)
-        graph = as_graph(edge_index, None, sizes, source.device)
+        graph, edge_attr = self.read_graph(x, edge_index, edge_attr, size)
         view, vector, edge_key = self.view(graph), self.vector("att_src"), None
         if edge_attr is not None and child(self, "lin_edge") is not None:
             features = self.edge_features(edge_attr, graph, view, vector)
@@ -48,7 +47,7 @@ class GATConv(GatDropIn, pyg.GATConv, stock=pyg.GATConv):
             key, query = head_logits(HeadLogits(value, vector, self.vector("att_dst"), self.heads))
         elif target is None:
             key = self._logits(value, "att_src")
-            query = key.new_zeros(sizes[1], self.heads)
+            query = key.new_zeros(view.num_targets, self.heads)
         else:
             key = self._logits(value, "att_src")
             query = self._logits(self.by_head("lin" if shared else "lin_dst", target), "att_dst")
@@ -72,20 +71,3 @@ class GATConv(GatDropIn, pyg.GATConv, stock=pyg.GATConv):
         with without_autocast(features.device):
             weight = torch.bmm(vectors, cast(weights[0], wide).reshape(heads, channels, width))
             return F.linear(cast(features, wide), weight.squeeze(1))
-
-
-def _sizes(source: Tensor, target: Tensor | None, edges: Any, size: Any) -> tuple[int, int]:
-    if size is None and target is not None:
-        return source.shape[0], target.shape[0]
-    edges = edges.graph if isinstance(edges, HoldsGraph) else edges
-    stated = (None, None) if size is None else size
-    if target is not None:
-        targets = target.size(0)
-    elif stated[1] is not None:
-        targets = stated[1]
-    else:
-        targets = edges.num_targets if isinstance(edges, Graph) else source.size(0)
-    sizes = (source.size(0), targets)
-    if any(given is not None and given != n for given, n in zip(stated, sizes, strict=True)):
-        raise ValueError(f"size is {tuple(size)}, but x has {sizes[0]} and {sizes[1]} rows")
-    return sizes

@@ -25,7 +25,7 @@ class GATv2Conv(GatDropIn, pyg.GATv2Conv, stock=pyg.GATv2Conv):
         edge_attr: Tensor | None = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
-        if self.why_stock(x, edge_index, edge_attr):
+        if self.falls_back(x, edge_index, edge_attr):
             return self.run_stock(x, edge_index, edge_attr, return_attention_weights)
         paired = isinstance(x, (tuple, list))
         source, target = x if paired else (x, x)

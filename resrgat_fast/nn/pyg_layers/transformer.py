@@ -17,6 +17,7 @@ from ...ops.transformer import transformer
 from ...reference.segment_attention import DotAttention
 from ...reference.transformer import Transformer
 from .attention import AttentionDropIn
+from .paths import Reason
 
 
 class TransformerConv(AttentionDropIn, pyg.TransformerConv, stock=pyg.TransformerConv):
@@ -24,7 +25,7 @@ class TransformerConv(AttentionDropIn, pyg.TransformerConv, stock=pyg.Transforme
 
     # propagate_type: (query: Tensor, key: Tensor, value: Tensor, edge_attr: OptTensor)
 
-    def why_stock(self, x: Any, edge_index: Any, edge_attr: Tensor | None = None) -> str | None:
+    def why_stock(self, x: Any, edge_index: Any, edge_attr: Any = None, *_: Any) -> Reason:
         if edge_attr is not None and child(self, "lin_edge") is None:
             return "it has no edge_dim, so PyG adds edge_attr to the values as it is"
         return super().why_stock(x, edge_index, edge_attr)
@@ -36,7 +37,7 @@ class TransformerConv(AttentionDropIn, pyg.TransformerConv, stock=pyg.Transforme
         edge_attr: Tensor | None = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
-        if self.why_stock(x, edge_index, edge_attr):
+        if self.falls_back(x, edge_index, edge_attr):
             return self.run_stock(x, edge_index, edge_attr, return_attention_weights)
         weighs = isinstance(return_attention_weights, bool)
         if isinstance(x, Tensor) and not weighs:
