@@ -155,6 +155,7 @@ def _knowledge_graph(
 
 _like_wn18rr = partial(_knowledge_graph, nodes=40_943, triples=86_835, relations=11, exponent=0.51)
 _like_fb15k = partial(_knowledge_graph, nodes=14_541, triples=272_115, relations=237, exponent=0.67)
+_like_aifb = partial(_knowledge_graph, nodes=8_285, triples=29_043, relations=45, exponent=0.7)
 
 # name: (builder, width, heads)
 WORKLOADS: dict[str, tuple[Callable[[Path | None, float], Edges], int, int]] = {
@@ -163,7 +164,9 @@ WORKLOADS: dict[str, tuple[Callable[[Path | None, float], Edges], int, int]] = {
     "syntax-trees": (_syntax_trees, 300, 4),
     "wn18rr": (partial(_like_wn18rr, file="wn18rr.npz"), 128, 4),
     "fb15k237": (partial(_like_fb15k, file="fb15k237.npz"), 128, 4),
+    "aifb": (partial(_like_aifb, file="aifb.npz"), 64, 4),
     "power-law": (partial(_like_fb15k, file=None), 128, 4),
+    "zinc": (partial(_molecules, file="zinc12k.npz", count=12_000), 128, 4),
     "molhiv": (partial(_molecules, file="molhiv.npz", count=41_127), 128, 4),
     # At width 128 the plain layer would save over 10 GB for backward.
     "star": (_star, 32, 4),
