@@ -5,6 +5,8 @@ class Launchers:
     """A module for each op. All tensors are contiguous, and the floating ones have one dtype."""
 
     from . import (
+        aggregate,
+        aggregate_edges,
         dropout,
         edge_mlp,
         fold,

@@ -1,0 +1,159 @@
+// out[i] = the sum over edges e from j to i of factor(e) * values[line(e)], where the factor is
+// weight[e] over the norm. Backward is the same sum by line, of grad[i]; and
+// d_weight[e] = grad[i] . values[line(e)] over the norm.
+#include <cmath>
+
+#include "graph.h"
+#include "segments.h"
+
+namespace {
+
+enum Norm { kSum, kMean, kSymmetric };
+constexpr int kHeld = 8;   // vectors of a sum that stay in registers
+constexpr int kAhead = 8;  // members between a prefetch and its use
+
+// Up to a chunk of a segment's terms, which are then summed in registers.
+template <class T>
+class Terms {
+ public:
+  explicit Terms(int64_t width) : width_(width) {}
+
+  INLINE void start(T* to) { to_ = to, adds_ = false; }
+  INLINE void add(const T* line, T factor) {
+    if (count_ == kChunk) finish();
+    lines_[count_] = line, factors_[count_++] = factor;
+  }
+  void finish() {
+    int64_t column = 0;
+    for (; width_ - column > kHeld * kLanes<T>; column += kHeld * kLanes<T>)
+      sum_columns<kHeld, false>(column, 0);
+    sum_last<kHeld>(column, width_ - column);
+    count_ = 0, adds_ = true;
+  }
+
+ private:
+  template <int Vectors>
+  INLINE void sum_last(int64_t column, int size) {
+    if constexpr (Vectors > 0)
+      if (size < Vectors * kLanes<T>) return sum_last<Vectors - 1>(column, size);
+    const int rest = size - Vectors * kLanes<T>;
+    rest ? sum_columns<Vectors, true>(column, rest) : sum_columns<Vectors, false>(column, 0);
+  }
+
+  template <int Vectors, bool HasTail>
+  INLINE void sum_columns(int64_t column, int rest) {
+    Vec<T> total[Vectors + 1] = {};
+    auto each_vector = [&](auto&& body) LAMBDA {
+      UNROLL for (int v = 0; v < Vectors; ++v) body(Whole<T>{column + v * kLanes<T>}, total[v]);
+      if (HasTail) body(Tail<T>{column + Vectors * kLanes<T>, rest}, total[Vectors]);
+    };
+    for (int k = 0; k < count_; ++k)
+      each_vector([&](auto at, Vec<T>& sum) LAMBDA { sum += factors_[k] * at(lines_[k]); });
+    each_vector([&](auto at, Vec<T>& sum) LAMBDA { adds_ ? at.add(to_, sum) : at.set(to_, sum); });
+  }
+
+  const int64_t width_;
+  T* to_ = nullptr;
+  bool adds_ = false;
+  int count_ = 0;
+  const T* lines_[kChunk];
+  T factors_[kChunk];
+};
+
+template <class T>
+struct Weighted {
+  const Graph g;
+  const Matrix<const T> values;
+  const T *weight, *scale;
+  const int64_t norm;
+
+  explicit Weighted(const Args& args)
+      : g(args),
+        values(args.matrix<const T>("values")),
+        weight(args.pointer<const T>("weight")),
+        scale(args.pointer<const T>("scale")),
+        norm(args.integer("norm")) {}
+
+  INLINE T over_norm(int64_t line, int64_t target) const {
+    return norm == kSum ? 1 : norm == kMean ? scale[target] : scale[target] * scale[line];
+  }
+};
+
+template <class T>
+void fill_scale(const Graph& g, int64_t norm, T* scale) {
+  const int tasks = tasks_for(g.num_targets + g.drop_loops * g.num_edges / 4);
+  run_ranges(tasks, g.num_targets, [&](int, int64_t begin, int64_t end) {
+    for (int64_t target = begin; target < end; ++target) {
+      const int64_t first = g.target_ptr[target], last = g.target_ptr[target + 1];
+      int64_t degree = last - first + (target < g.num_self);
+      if (g.drop_loops)
+        degree -= std::count(g.source_of_slot + first, g.source_of_slot + last, target);
+      scale[target] = degree ? 1 / (norm == kMean ? T(degree) : std::sqrt(T(degree))) : 0;
+    }
+  });
+}
+
+template <class T>
+void forward(const Args& args) {
+  const Weighted<T> op(args);
+  const Graph& g = op.g;
+  const auto out = args.matrix<T>("out");
+  if (op.norm != kSum) fill_scale(g, op.norm, args.pointer<T>("scale"));
+  const int32_t* lines = g.lines == kPerRow ? g.row_of_slot : g.source_of_slot;
+  const Split split(g.target_ptr, g.num_targets, g.num_targets, 2, out.cols);
+  const SplitRows<T> rows(out, split);
+  run_tasks(split.tasks, [&](int task) {
+    Terms<T> terms(out.cols);
+    split.pieces(task, [&](const Piece& piece) {
+      const int64_t target = piece.segment;
+      terms.start(rows(task, target));
+      for (int64_t slot = piece.begin; slot < piece.end; ++slot) {
+        const int64_t line = lines[slot];
+        if (g.drop_loops && line == target) continue;
+        if (slot + kAhead < g.num_edges) __builtin_prefetch(op.values[lines[slot + kAhead]]);
+        const T weight = op.weight ? op.weight[g.edge_of_slot[slot]] : 1;
+        terms.add(op.values[line], weight * op.over_norm(line, target));
+      }
+      if (piece.starts && target < g.num_self)
+        terms.add(op.values[target], op.over_norm(target, target));
+      terms.finish();
+    });
+  });
+  rows.merge();
+}
+
+template <class T>
+void backward(const Args& args) {
+  const Weighted<T> op(args);
+  const Graph& g = op.g;
+  const auto grad = args.matrix<const T>("grad");
+  T* d_weight = args.into<T>("weight").data;
+  const int32_t* ptr = g.lines == kPerRow ? g.row_ptr : g.source_ptr;
+  const Split split(ptr, op.values.rows, op.values.rows, 2, grad.cols);
+  const SplitRows<T> d_values(args.into<T>("values"), split);
+  run_tasks(split.tasks, [&](int task) {
+    Terms<T> terms(d_values.cols());
+    split.pieces(task, [&](const Piece& piece) {
+      const int64_t line = piece.segment;
+      terms.start(d_values(task, line));
+      for (int64_t i = piece.begin; i < piece.end; ++i) {
+        const int64_t target = g.target_by_source[i];
+        const int64_t edge = op.weight ? g.edge_of_slot[g.slot_by_source[i]] : 0;
+        const bool dropped = g.drop_loops && line == target;
+        const T share = op.over_norm(line, target);
+        if (i + kAhead < g.num_edges) __builtin_prefetch(grad[g.target_by_source[i + kAhead]]);
+        if (d_weight)
+          d_weight[edge] = dropped ? 0 : share * dot(grad[target], op.values[line], grad.cols);
+        if (!dropped) terms.add(grad[target], op.weight ? share * op.weight[edge] : share);
+      }
+      if (piece.starts && line < g.num_self) terms.add(grad[line], op.over_norm(line, line));
+      terms.finish();
+    });
+  });
+  d_values.merge();
+}
+
+const Export exports[] = {{"weighted_sum_forward", forward<float>, forward<double>},
+                          {"weighted_sum_backward", backward<float>, backward<double>}};
+
+}  // namespace

@@ -1,0 +1,66 @@
+"""Sums by target of weighted, rectified or gated messages. No message is stored."""
+
+import torch
+
+from ..backends import Launchers
+from ..core.layout import Gradients
+from ..core.precision import accumulator, sum_into
+from ..reference import aggregate as reference
+from ..reference.aggregate import SUM, GatedSum, RectifiedSum, WeightedSum
+from .op import Op, Tensors
+
+
+def forward(by: Launchers, inputs: WeightedSum) -> Tensors:
+    """It keeps each target's power of its degree, if there is a norm."""
+    values, targets = inputs.values, inputs.view.num_targets
+    out, scale = values.new_empty(targets, values.shape[1]), None
+    if inputs.norm != SUM:
+        scale = values.new_empty(targets, dtype=accumulator(values.dtype))
+    by.aggregate.forward(inputs, out, scale)
+    return out, scale
+
+
+def backward(
+    by: Launchers, inputs: WeightedSum, kept: Tensors, grads: Tensors, into: Gradients
+) -> None:
+    by.aggregate.backward(inputs, kept[0], grads[0], into)
+
+
+def rectified_forward(by: Launchers, inputs: RectifiedSum) -> Tensors:
+    out = inputs.values.new_empty(inputs.view.num_targets, inputs.values.shape[1])
+    by.aggregate_edges.forward(inputs, out, None)
+    return (out,)
+
+
+def rectified_backward(
+    by: Launchers, inputs: RectifiedSum, _: Tensors, grads: Tensors, into: Gradients
+) -> None:
+    d_bias = into.get("edge_bias")
+    if d_bias is not None and "values" not in into:
+        into = {**into, "values": torch.empty_like(inputs.values)}
+    by.aggregate_edges.backward(inputs, grads[0], into)
+    if d_bias is not None:
+        sum_into(d_bias, into["values"])  # type: ignore[arg-type]
+
+
+def gated_forward(by: Launchers, inputs: GatedSum) -> Tensors:
+    """It keeps the slope of `out` in `target_gate`, so that backward need not walk by target."""
+    values, shape = inputs.values, (inputs.view.num_targets, inputs.values.shape[1])
+    out, slope = values.new_empty(shape), values.new_empty(shape, dtype=accumulator(values.dtype))
+    by.aggregate_edges.forward(inputs, out, slope)
+    return out, slope
+
+
+def gated_backward(
+    by: Launchers, inputs: GatedSum, kept: Tensors, grads: Tensors, into: Gradients
+) -> None:
+    by.aggregate_edges.backward(inputs, grads[0], into)
+    if (d_gate := into.get("target_gate")) is not None:
+        torch.mul(grads[0], kept[0], out=d_gate)
+
+
+weighted_sum = Op("weighted_sum", WeightedSum, reference.weighted_sum, forward, backward, keeps=1)
+rectified_sum = Op(
+    "rectified_sum", RectifiedSum, reference.rectified_sum, rectified_forward, rectified_backward
+)
+gated_sum = Op("gated_sum", GatedSum, reference.gated_sum, gated_forward, gated_backward, keeps=1)
