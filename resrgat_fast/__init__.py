@@ -7,6 +7,7 @@ import torch
 from . import reference
 from .backends import available_backends, backend_for, use_backend
 from .collate import Collate
+from .functional.aggregate import aggregate
 from .functional.edge_mlp import edge_mlp
 from .functional.khop import khop_propagate, khop_propagate_types
 from .functional.segment_attention import segment_attention
@@ -34,6 +35,7 @@ __all__ = [
     "ResRGATConv",
     "TransformerConv",
     "accelerate",
+    "aggregate",
     "available_backends",
     "backend_for",
     "edge_mlp",
@@ -51,6 +53,7 @@ __all__ += sorted({layer.__name__ for layer in DROP_INS.values()} - set(__all__)
 
 # `reference.<op>` is the public op, pinned to plain PyTorch.
 for _op in (
+    aggregate,
     edge_mlp,
     khop_propagate,
     khop_propagate_types,

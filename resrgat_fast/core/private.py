@@ -19,6 +19,7 @@ from torch.utils.module_tracker import ModuleTracker
 from torch_geometric.nn import MessagePassing
 
 TORCH_LIBRARY = torch._C.__file__
+GCN_CACHE = "_cached_edge_index"  # the attribute in which `GCNConv` keeps its normalised edges
 
 # `torch.backends.cuda.matmul.fp32_precision`, at a tenth of the cost
 matmul_precision = torch._C._get_fp32_precision_getter
