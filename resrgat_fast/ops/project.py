@@ -1,9 +1,10 @@
-"""Two linear maps of one input."""
+"""One or two linear maps of one input."""
 
 from torch import Tensor
 
 from ..backends import Launchers
 from ..core.layout import Gradients
+from ..core.tape import fixed
 from ..reference.project import Parts, Project
 from ..reference.project import project as reference
 from .op import Op, Tensors
@@ -18,8 +19,8 @@ def divide(by: Launchers, whole: Tensor, count: int) -> Parts:
 
 
 def forward(by: Launchers, inputs: Project) -> Tensors:
-    x, width = inputs.x, inputs.weight.shape[0] // 2
-    out = x.new_empty(x.shape[0], width), x.new_empty(x.shape[0], width)
+    x, maps = inputs.x, fixed(inputs.maps)
+    out = tuple(x.new_empty(x.shape[0], inputs.weight.shape[0] // maps) for _ in range(maps))
     by.project.forward(inputs, Parts(out, None))
     return out
 

@@ -1,4 +1,4 @@
-"""Two linear maps of one input, with their weights stacked."""
+"""One or two linear maps of one input, with their weights stacked."""
 
 from typing import NamedTuple
 
@@ -12,9 +12,10 @@ class Project(NamedTuple):
     x: Tensor
     weight: Tensor
     bias: Tensor | None
+    maps: int = 2
 
     def shapes(self) -> tuple[Shape, ...]:
-        depth, width = self.x.shape[-1], self.weight.shape[0] // 2 * 2
+        depth, width = self.x.shape[-1], self.weight.shape[0] // self.maps * self.maps
         return (self.x.shape[0], depth), (width, depth), (width,)
 
 
@@ -26,4 +27,4 @@ class Parts(NamedTuple):
 
 
 def project(inputs: Project) -> tuple[Tensor, ...]:
-    return F.linear(*inputs).chunk(2, 1)
+    return F.linear(inputs.x, inputs.weight, inputs.bias).chunk(inputs.maps, 1)
