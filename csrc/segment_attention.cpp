@@ -8,6 +8,8 @@ struct HubSum : HubPart<Quad<T>> {
   std::vector<T> sum;  // normalised within the piece
 };
 
+static_assert(std::is_nothrow_move_constructible_v<HubSum<float>>, "a sum must stay in place");
+
 template <class T, Score S>
 void attend(const Attention<T>& op, const Args& args) {
   using Q = Quad<T>;
@@ -26,18 +28,22 @@ void attend(const Attention<T>& op, const Args& args) {
 
   run_tasks(split.tasks, [&](int task) {
     EdgeChunk<T> edges(op);
-    const Scratch<T> projected(S == kProjected ? kTargetBlock : 0, op.heads * op.key.cols, kUnset);
+    Probes<T> queries(op.query, &op.key_map, &op.edge_map, kTargetBlock);
+    // A weight on the values meets each head's sum of whole lines, a block of targets at a time.
+    const HeadMap<T>& map = op.edge_in_value ? op.edge_map : op.value_map;
+    const Scratch<T> spread = map.block(kTargetBlock), mapped(map ? kTargetBlock : 0, out.cols);
     std::vector<Running<Q>> states(op.groups.size());
     Q weights[kChunk + 1];
 
     // `sum` is normalised after every chunk, so a short segment writes it just once.
-    auto take_chunk = [&](const HeadGroup& group, const T* q, const T* probe, T* sum, bool first) {
+    auto take_chunk = [&](const HeadGroup& group, const Probe<T>& query, T* sum, T* wide,
+                          bool first) {
       Running<Q>& state = states[group.index];
       if (first) state = {};
       Q peak = state.peak, total{};
       for (int i = 0; i < edges.count; ++i) {
         if (group.index == 0) edges.prefetch_after(i);
-        weights[i] = op.template score_of<S>(group, q, probe, edges.key[i], edges.edge[i]);
+        weights[i] = op.template score_of<S>(group, query, edges.key[i], edges.edge[i]);
         peak = larger(peak, weights[i]);
       }
       for (int i = 0; scores && i < edges.count; ++i)
@@ -54,32 +60,47 @@ void attend(const Attention<T>& op, const Args& args) {
         weights[i] *= op.dropout ? inverse * op.keep(group, edges.id[i]) : inverse;
       if (!first) {
         const Q share = earlier * inverse;
-        each_head<T>(group.first, group.count, width, [&](auto at, int64_t h) LAMBDA {
-          at.set(sum, at(sum) * share[h - group.first]);
-        });
+        auto scale = [&](T* row, int64_t size) {
+          each_head<T>(group.first, group.count, size, [&](auto at, int64_t h) LAMBDA {
+            at.set(row, at(row) * share[h - group.first]);
+          });
+        };
+        if (!op.value_map) scale(sum, width);
+        if (map) scale(wide, map.cols);
       }
+      if (map)
+        weighted_sum<true>(wide, map.cols, group, op.value_map ? edges.key : edges.edge, weights,
+                           edges.count, map.cols, !first);
+      if (S == kProjected && op.value_map) return;
       weighted_sum<false>(sum, width, group, edges.value, weights, edges.count, width, !first);
-      if (S == kDot && op.edge_in_value)
+      if (S == kDot && op.edge_in_value && !map)
         weighted_sum<false>(sum, width, group, edges.edge, weights, edges.count, width, true);
     };
 
-    split.pieces(task, [&](const Piece& piece) {
-      const int64_t target = piece.segment, row = (target - split.first(task)) % kTargetBlock;
-      if (S == kProjected && row == 0)
-        op.project(target, std::min<int64_t>(kTargetBlock, split.last(task) - target), projected[0],
-                   projected.stride);
-      if (!piece.whole) parts[task].push_back({{target, {}}, std::vector<T>(out.cols)});
-      T* sum = piece.whole ? out[target] : parts[task].back().sum.data();
-      const T* probe = S == kProjected ? projected[row] : nullptr;
-      edges.each_chunk(piece, [&](bool first) LAMBDA {
-        for (const HeadGroup& group : op.groups)
-          take_chunk(group, op.query[target], probe, sum, first);
-      });
-      if (piece.whole)
-        report(target, states.data());
-      else
-        parts[task].back().states = states;
-    });
+    for (int64_t first = split.first(task); first < split.last(task); first += kTargetBlock) {
+      const int64_t count = std::min<int64_t>(kTargetBlock, split.last(task) - first);
+      T* sums[kTargetBlock];
+      queries.fill(first, count);
+      for (int64_t row = 0, target = first; row < count; ++row, ++target) {
+        const Piece piece = split.piece(task, target);
+        if (!piece.whole) parts[task].push_back({{target, {}}, std::vector<T>(out.cols)});
+        sums[row] = piece.whole ? out[target] : parts[task].back().sum.data();
+        const Probe<T> query = queries[target];
+        edges.each_chunk(piece, [&](bool head) LAMBDA {
+          for (const HeadGroup& group : op.groups)
+            take_chunk(group, query, sums[row], map ? spread[row] : nullptr, head);
+        });
+        if (piece.whole)
+          report(target, states.data());
+        else
+          parts[task].back().states = states;
+      }
+      if (!map) continue;
+      map.gather(spread, count, mapped, false);
+      for (int64_t row = 0; row < count; ++row)
+        op.value_map ? copy(sums[row], mapped[row], out.cols)
+                     : add_to(sums[row], mapped[row], out.cols);
+    }
   });
 
   int64_t current = -1;
@@ -103,7 +124,7 @@ void attend(const Attention<T>& op, const Args& args) {
 
 template <class T>
 void forward(const Args& args) {
-  const Attention<T> op(args);
+  const Attention<T> op(args, false);
   with_score(op.score, [&](auto score) { attend<T, score>(op, args); });
 }
 

@@ -2,10 +2,12 @@
 // resrgat_fast/reference/segment_attention.py has the equations.
 #pragma once
 
+#include <utility>
+
 #include "dropout.h"
 #include "graph.h"
+#include "head_map.h"
 #include "heads.h"
-#include "product.h"
 #include "segments.h"
 #include "softmax.h"
 
@@ -14,19 +16,57 @@ enum Score { kDot, kProjected, kAdditive };
 // Targets whose per-head queries are formed together.
 constexpr int kTargetBlock = 48;
 
+// A target's query, or its output's gradient. Where a weight stands between that and the edges, it
+// has gone through the weight: `wide` meets a key's line, and `narrow` a line of the edge table.
+template <class T>
+struct Probe {
+  const T *line, *wide, *narrow;
+};
+
+// Those of a block of targets.
+template <class T>
+class Probes {
+ public:
+  Probes(Matrix<const T> lines, const HeadMap<T>* wide, const HeadMap<T>* narrow, int rows)
+      : lines_(lines), maps_{wide, narrow}, blocks_{block(wide, rows), block(narrow, rows)} {}
+
+  void fill(int64_t first, int64_t count) {
+    first_ = first;
+    for (int i = 0; i < 2; ++i)
+      if (maps_[i]) maps_[i]->spread(lines_[first], count, blocks_[i]);
+  }
+  Probe<T> operator[](int64_t target) const {
+    auto row = [&](int i) { return maps_[i] && *maps_[i] ? blocks_[i][target - first_] : nullptr; };
+    return {lines_[target], row(0), row(1)};
+  }
+
+ private:
+  static Scratch<T> block(const HeadMap<T>* map, int rows) {
+    return map ? map->block(rows) : Scratch<T>(0, 0);
+  }
+  Matrix<const T> lines_;
+  const HeadMap<T>* maps_[2];
+  Scratch<T> blocks_[2];
+  int64_t first_ = 0;
+};
+
 template <class T>
 struct Attention {
   Graph g;
-  Matrix<const T> query, key, value, weight, edge_key, residual;
+  Matrix<const T> query, key, value, weight, edge_key, residual, edge_weight, value_weight;
   int64_t score, heads, key_width, value_width;  // the widths are per head
   T scale, slope;
   std::vector<T> ones;  // GAT's score is GATv2's, with heads of one channel and these as weights
   bool edge_in_value;
   Dropout<T> dropout, message_dropout;
   std::vector<HeadGroup> groups;
-  Packed<T> projection;  // W^h, for kProjected
+  // Under a dot product no weight meets an edge: <q^h, W^h m> = <(W^h)^T q^h, m>.
+  HeadMap<T> key_map, edge_map, value_map;
+  // An additive score needs each line of a narrow table at full width.
+  bool widens;
+  Packed<T> widening;
 
-  explicit Attention(const Args& args)
+  Attention(const Args& args, bool backward)
       : g(args),
         query(args.matrix<const T>("query")),
         key(args.matrix<const T>("key")),
@@ -34,6 +74,8 @@ struct Attention {
         weight(args.matrix<const T>("weight")),
         edge_key(args.matrix<const T>("edge_key")),
         residual(args.matrix<const T>("residual")),
+        edge_weight(args.matrix<const T>("edge_weight")),
+        value_weight(args.matrix<const T>("value_weight")),
         score(args.integer("score")),
         heads(args.integer("heads")),
         key_width(query.cols / heads),
@@ -44,22 +86,24 @@ struct Attention {
         edge_in_value(args.integer("edge_in_value") && edge_key),
         dropout(args, "dropout", kAttentionStream),
         message_dropout(args, "message_dropout", kMessageStream),
-        projection(weight.data, score == kProjected ? heads : 0, key_width * key.cols, key_width,
-                   key.cols, key.cols, 1) {
+        key_map(score == kProjected ? weight : Matrix<const T>{}, heads, true, backward),
+        edge_map(score == kAdditive ? Matrix<const T>{} : edge_weight, heads, true,
+                 backward || edge_in_value),
+        value_map(value_weight, heads, backward, !backward),
+        widens(score == kAdditive && edge_weight),
+        widening(edge_weight.data, widens, 0, edge_weight.cols, 1, query.cols, edge_weight.cols) {
     if (!ones.empty()) weight.data = ones.data();
     for (int64_t i = 0; 4 * i < heads; ++i) groups.emplace_back(i, heads);
   }
 
   Split by_target() const {
-    const int64_t overhead = score == kProjected ? 2 + key.cols / 32 : 2;
+    const int64_t overhead = 2 + (key_map.cols + edge_map.cols + value_map.cols) / 32;
     return {g.target_ptr, g.num_targets, g.num_targets, overhead, 2 * heads * value_width + 32};
   }
 
-  // Keys are never formed: <q^h, W^h m> = <(W^h)^T q^h, m>. Head h lands at out + h * key.cols.
-  void project(int64_t first, int64_t count, T* out, int64_t stride) const {
-    for (int64_t h = 0; h < heads; ++h)
-      product<T>({query[first] + h * key_width, query.cols, 1}, projection[h], out + h * key.cols,
-                 stride, count, key_width, key.cols, false);
+  void widen(const T* lines, int64_t stride, int64_t count, const Scratch<T>& out) const {
+    product<T>({lines, stride, 1}, widening[0], out[0], out.stride, count, edge_key.cols,
+               query.cols, false);
   }
 
   template <class V>
@@ -67,10 +111,10 @@ struct Attention {
     return sum > 0 ? of : of * slope;
   }
 
-  // `probe` is the target's projected query for kProjected, else its query `q`.
   template <Score S>
-  INLINE Quad<T> score_of(const HeadGroup& group, const T* q, const T* probe, const T* k,
+  INLINE Quad<T> score_of(const HeadGroup& group, const Probe<T>& probe, const T* k,
                           const T* edge) const {
+    const T* q = probe.line;
     Vec<T> totals[4] = {};
     if constexpr (S == kAdditive) {
       auto term = [&](auto at) LAMBDA {
@@ -89,11 +133,19 @@ struct Attention {
       return sums<T>(totals);
     }
     if constexpr (S == kProjected)
-      add_products<true>(totals, group, probe, key.cols, k, key.cols);
+      add_products<true>(totals, group, probe.wide, key.cols, k, key.cols);
     else
       add_products<false>(totals, group, q, key_width, k, key_width);
-    if (edge) add_products<false>(totals, group, q, key_width, edge, key_width);
+    if (edge) add_edge_products(totals, group, probe, edge);
     return sums<T>(totals) * scale;
+  }
+
+  INLINE void add_edge_products(Vec<T> (&totals)[4], const HeadGroup& group, const Probe<T>& probe,
+                                const T* edge) const {
+    if (edge_map)
+      add_products<true>(totals, group, probe.narrow, edge_map.cols, edge, edge_map.cols);
+    else
+      add_products<false>(totals, group, probe.line, key_width, edge, key_width);
   }
 
   INLINE Quad<T> keep(const HeadGroup& group, int64_t edge_id) const {
@@ -110,7 +162,9 @@ class EdgeChunk {
         lines_(op.g.lines == kPerRow    ? op.g.row_of_slot
                : op.g.lines == kPerEdge ? op.g.edge_of_slot
                                         : op.g.source_of_slot),
-        messages_(op.residual ? kChunk + 1 : 0, op.key.cols, kUnset) {}
+        messages_(op.residual ? kChunk + 1 : 0, op.key.cols, kUnset),
+        narrow_(op.widens ? kChunk + 1 : 0, op.edge_key.cols, kUnset),
+        widened_(op.widens ? kChunk + 1 : 0, op.query.cols, kUnset) {}
 
   int count = 0;
   const T *key[kChunk + 1], *value[kChunk + 1], *edge[kChunk + 1];
@@ -156,6 +210,12 @@ class EdgeChunk {
     if (piece.starts && begin == piece.begin && target < g.num_self)
       push(g.num_edges + target, g.num_edges + target, g.first_self_line() + target,
            g.self_table_line(target, op_.edge_key.rows), g.self_offset + target);
+    if (!op_.widens) return;
+    for (int i = 0; i < count; ++i) {
+      const T* from = std::exchange(edge[i], widened_[i]);
+      each<T>(op_.edge_key.cols, [&](auto at) LAMBDA { store(narrow_[i] + at.column, at(from)); });
+    }
+    op_.widen(narrow_[0], narrow_.stride, count, widened_);
   }
 
   INLINE void push(int64_t edge_id, int64_t edge_slot, int64_t line, int64_t table_line,
@@ -179,7 +239,7 @@ class EdgeChunk {
 
   const Attention<T>& op_;
   const int32_t* lines_;  // by slot
-  Scratch<T> messages_;
+  Scratch<T> messages_, narrow_, widened_;
 };
 
 // Calls body with the score function as a compile-time constant.

@@ -179,9 +179,9 @@ def _attend(
         edge_key = _on_edges(call, on, lambda vectors: call.product(vectors, of_vectors))
     keys = query, messages, weight, edge_key
     if masked:
-        inputs = MaskedMessageAttention(*keys, on.x, *common, *last, call.dropout)  # type: ignore[call-arg]
+        inputs = MaskedMessageAttention(*keys, on.x, None, *common, *last, call.dropout)  # type: ignore[call-arg]
         return masked_message_attention(inputs)
-    return message_attention(MessageAttention(*keys, value, *common, *last))  # type: ignore[call-arg]
+    return message_attention(MessageAttention(*keys, value, None, None, *common, *last))  # type: ignore[call-arg]
 
 
 def _edge_vectors(call: Call, graph: Graph) -> Any:

@@ -76,9 +76,9 @@ class ResRgat(NamedTuple):
         scale = fixed(query.shape[1] // self.heads) ** -0.5
         rest = self.graph, self.seed, self.view, self.heads, scale, self.attention_dropout
         if not self.dropout:
-            return MessageAttention(*tensors, value, *rest, return_weights)  # type: ignore[arg-type]
+            return MessageAttention(*tensors, value, None, None, *rest, return_weights)  # type: ignore[arg-type]
         assert value is None
-        return MaskedMessageAttention(*tensors, self.x, *rest, return_weights, self.dropout)  # type: ignore[arg-type]
+        return MaskedMessageAttention(*tensors, self.x, None, *rest, return_weights, self.dropout)  # type: ignore[arg-type]
 
 
 def resrgat(inputs: ResRgat) -> tuple[Tensor, ...]:

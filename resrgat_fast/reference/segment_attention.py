@@ -1,11 +1,12 @@
-"""Attention over the edges into each target: five variants of one skeleton.
+"""Attention over the edges into each target: variants of one skeleton.
 
     out_v^h = sum over edges e into v of dropout(softmax(score)_e^h) value_e^h
 
 A variant has the fields that it needs. For the others it has constants, so that a backend reads
 any variant in the same way. Below, `q` is the target's query, `k` the edge's key, and `a` its line
-of the edge table `edge_key`, or 0. The weights, if asked for, are `[edges + self edges, H]`, before
-dropout, and 0 on dropped loops.
+of the edge table `edge_key`, or 0. With `edge_weight` the table is *narrow*, and `a` is that weight
+times its line. The weights, if asked for, are `[edges + self edges, H]`, before dropout, and 0 on
+dropped loops.
 """
 
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ _CONSTANTS = {
     "value": None,  # the key serves
     "weight": None,
     "residual": None,
+    "edge_weight": None,
+    "value_weight": None,
     "scale": 1.0,
     "slope": 0.0,
     "edge_in_value": False,
@@ -63,11 +66,29 @@ class DotAttention(NamedTuple):
     return_weights: bool
 
     def shapes(self) -> tuple[Shape, ...]:
-        width = _whole_heads(self.query, self.heads)
-        values = width if self.edge_in_value else _whole_heads(self.value, self.heads)
-        query, key, edge_key = _by_source(self.view, width)
-        key = key if self.view.lines == PER_SOURCE else edge_key
-        return query, key, (key[0], values), edge_key
+        return _of_dot(self)
+
+
+class NarrowDotAttention(NamedTuple):
+    """`DotAttention` with a narrow table."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    edge_key: Tensor
+    edge_weight: Tensor
+    graph: Ids
+    seed: Ids | None
+    view: View
+    heads: int
+    scale: float
+    edge_in_value: bool
+    dropout: float
+    return_weights: bool
+
+    def shapes(self) -> tuple[Shape, ...]:
+        *others, table = _of_dot(self)
+        return *others, *_narrow(self, table)
 
 
 class GatAttention(NamedTuple):
@@ -106,8 +127,29 @@ class Gatv2Attention(NamedTuple):
     return_weights: bool
 
     def shapes(self) -> tuple[Shape, ...]:
-        width = _whole_heads(self.query, self.heads)
-        return *_by_source(self.view, width), (1, self.heads, width // self.heads)
+        return _of_gatv2(self)
+
+
+class NarrowGatv2Attention(NamedTuple):
+    """`Gatv2Attention` with a narrow table."""
+
+    query: Tensor
+    key: Tensor
+    edge_key: Tensor
+    weight: Tensor
+    edge_weight: Tensor
+    graph: Ids
+    seed: Ids | None
+    view: View
+    heads: int
+    slope: float
+    dropout: float
+    return_weights: bool
+
+    def shapes(self) -> tuple[Shape, ...]:
+        query, key, table, weight = _of_gatv2(self)
+        table, edge_weight = _narrow(self, table)
+        return query, key, table, weight, edge_weight
 
 
 class MessageAttention(NamedTuple):
@@ -118,6 +160,8 @@ class MessageAttention(NamedTuple):
     weight: Tensor
     edge_key: Tensor | None
     value: Tensor | None  # None to use the key
+    edge_weight: Tensor | None  # not for `PER_ROW`
+    value_weight: Tensor | None  # makes the value `value_weight k`
     graph: Ids
     seed: Ids | None
     view: View
@@ -127,8 +171,10 @@ class MessageAttention(NamedTuple):
     return_weights: bool
 
     def shapes(self) -> tuple[Shape, ...]:
-        query, key, *tables = _by_message(self)
-        return query, key, *tables, key
+        if self.value is not None and self.value_weight is not None:
+            raise ValueError("value and value_weight exclude each other, got both")
+        query, key, weight, table, edge_weight = _by_message(self)
+        return query, key, weight, table, key, edge_weight, weight
 
 
 class MaskedMessageAttention(NamedTuple):
@@ -139,6 +185,7 @@ class MaskedMessageAttention(NamedTuple):
     weight: Tensor
     edge_key: Tensor | None
     residual: Tensor
+    value_weight: Tensor | None
     graph: Ids
     seed: Ids
     view: View
@@ -149,14 +196,16 @@ class MaskedMessageAttention(NamedTuple):
     message_dropout: float
 
     def shapes(self) -> tuple[Shape, ...]:
-        query, *others = _by_message(self)
-        return query, *others, (num_nodes(self.view), query[1])
+        query, key, weight, table, _ = _by_message(self)
+        return query, key, weight, table, (num_nodes(self.view), query[1]), weight
 
 
 _SCORES: dict[Any, Any] = {
     DotAttention: DOT,
+    NarrowDotAttention: DOT,
     GatAttention: ADDITIVE,
     Gatv2Attention: ADDITIVE,
+    NarrowGatv2Attention: ADDITIVE,
     MessageAttention: PROJECTED,
     MaskedMessageAttention: PROJECTED,
 }
@@ -165,7 +214,7 @@ for _variant, _score in _SCORES.items():
         if _name not in _variant._fields:
             setattr(_variant, _name, _constant)
 
-Attention = Any  # one of the five, with its constants
+Attention = Any  # one of the variants, with its constants
 
 
 def _whole_heads(lines: Tensor, heads: int) -> int:
@@ -178,11 +227,34 @@ def _by_source(view: View, width: int) -> tuple[Shape, Shape, Shape]:
     return (view.num_targets, width), (num_nodes(view), width), (edges, width)
 
 
-def _by_message(inputs: MessageAttention | MaskedMessageAttention) -> tuple[Shape, ...]:
-    """Of the query, the key, the weight and the edge table."""
+def _narrow(inputs: Attention, table: Shape) -> tuple[Shape, Shape]:
+    """Of the edge table and of `edge_weight`, from the table's shape at full width."""
+    if inputs.edge_weight is None:
+        return table, ()
+    if inputs.edge_key is None or inputs.view.lines == PER_ROW:
+        raise ValueError("edge_weight needs an edge_key with a line for each edge")
+    features = max(inputs.edge_key.shape[-1], 1)
+    return (table[0], features), (table[1], features)
+
+
+def _of_dot(inputs: Attention) -> tuple[Shape, ...]:
+    width = _whole_heads(inputs.query, inputs.heads)
+    values = width if inputs.edge_in_value else _whole_heads(inputs.value, inputs.heads)
+    query, key, edge_key = _by_source(inputs.view, width)
+    key = key if inputs.view.lines == PER_SOURCE else edge_key
+    return query, key, (key[0], values), edge_key
+
+
+def _of_gatv2(inputs: Attention) -> tuple[Shape, ...]:
+    width = _whole_heads(inputs.query, inputs.heads)
+    return *_by_source(inputs.view, width), (1, inputs.heads, width // inputs.heads)
+
+
+def _by_message(inputs: Attention) -> tuple[Shape, ...]:
+    """Of the query, the key, the weight, the edge table and `edge_weight`."""
     view, width = inputs.view, _whole_heads(inputs.query, inputs.heads)
-    lines = view.num_targets, num_lines(view), width, table_lines(view, inputs.edge_key)
-    return tuple((size, width) for size in lines)
+    table = _narrow(inputs, (table_lines(view, inputs.edge_key), width))
+    return (view.num_targets, width), (num_lines(view), width), (width, width), *table
 
 
 def segment_attention(inputs: Attention) -> tuple[Tensor, ...]:
@@ -197,12 +269,16 @@ def segment_attention(inputs: Attention) -> tuple[Tensor, ...]:
         key = drop(key, inputs.seed, inputs.message_dropout, MESSAGE_STREAM)
         key = key + inputs.residual.index_select(0, source)
     value = key if inputs.value is None else inputs.value.index_select(0, line)
+    if inputs.value_weight is not None:
+        value = value @ inputs.value_weight.T
     if inputs.score == PROJECTED:
         key = key @ inputs.weight.T
     if inputs.edge_key is not None:
         table = message_lines(inputs.graph, view, inputs.edge_key.size(0)).table
         table = table.index_select(0, line) if view.lines == PER_ROW else table
         edge_key = inputs.edge_key.index_select(0, table)
+        if inputs.edge_weight is not None:
+            edge_key = edge_key @ inputs.edge_weight.T
         key = key + edge_key
         value = value + edge_key if inputs.edge_in_value else value
 
