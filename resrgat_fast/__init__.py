@@ -14,8 +14,9 @@ from .functional.segment_attention import segment_attention
 from .functional.segment_softmax import scatter_softmax, segment_softmax
 from .graph import Graph
 from .hop_index import HopIndex
-from .nn.accelerate import accelerate
+from .nn.accelerate import accelerate, restore
 from .nn.admpe import ADMPEConv
+from .nn.compare import compare
 from .nn.pyg_layers import DROP_INS, GATConv, GATv2Conv, TransformerConv
 from .nn.resrgat import ResRGAT, ResRGATConv
 from .nn.sgru import SGRU
@@ -38,10 +39,12 @@ __all__ = [
     "aggregate",
     "available_backends",
     "backend_for",
+    "compare",
     "edge_mlp",
     "khop_propagate",
     "khop_propagate_types",
     "reference",
+    "restore",
     "scatter_softmax",
     "segment_attention",
     "segment_softmax",

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import Module
 from torch.nn.modules import module as modules
-from torch.utils import checkpoint, flop_counter
+from torch.utils import _pytree, checkpoint, flop_counter
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.module_tracker import ModuleTracker
 from torch_geometric.nn import MessagePassing
@@ -24,6 +24,7 @@ GCN_CACHE = "_cached_edge_index"  # the attribute in which `GCNConv` keeps its n
 # `torch.backends.cuda.matmul.fp32_precision`, at a tenth of the cost
 matmul_precision = torch._C._get_fp32_precision_getter
 transforms_are_active = torch._C._are_functorch_transforms_active
+tree_map = _pytree.tree_map
 
 
 def is_compiling() -> bool:
@@ -186,6 +187,11 @@ def parameter(module: Module, name: str) -> Any:
     """The same for a parameter, which may have become an attribute, a buffer or a property."""
     own = module._parameters
     return own[name] if name in own else getattr(module, name)
+
+
+def become(layer: Any, kind: type) -> None:
+    """Changes a layer's class. Its inspector names that too, and would do so in a pickle."""
+    layer.__class__ = layer.inspector._cls = kind
 
 
 def explainer_mask(layer: MessagePassing) -> Tensor:

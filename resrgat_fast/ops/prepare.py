@@ -25,10 +25,14 @@ class _Recent(NamedTuple):
 _recent: _Recent | None = None
 
 
-def _forget(edge_index: "weakref.ref[Tensor]") -> None:
+def forget_recent() -> None:
     global _recent
+    _recent = None
+
+
+def _forget(edge_index: "weakref.ref[Tensor]") -> None:
     if (recent := _recent) is not None and recent.edge_index is edge_index:
-        _recent = None
+        forget_recent()
 
 
 def _sort(raw: RawEdges, backend: str, previous: Prepared | None = None) -> Prepared:
