@@ -22,6 +22,9 @@ from ...reference.loop_features import LoopFeatures
 from ...reference.segment_sum import SOURCES_TO_EDGES
 from ..modules import LINEARS, as_built
 from .base import DropIn
+from .edges import is_adjacency, is_in_order
+from .linked import Linked, find_linked
+from .paths import Reason
 
 
 def _kept(edges: Tensor, view: View) -> Tensor:
@@ -30,8 +33,6 @@ def _kept(edges: Tensor, view: View) -> Tensor:
 
 
 class AttentionDropIn(DropIn):
-    matrix_values = None
-
     @classmethod
     def example(
         cls, width: int, heads: int, edge_dim: int | None, relations: int
@@ -46,6 +47,11 @@ class AttentionDropIn(DropIn):
             check_features(f"the output of {name}", out, ("N", width))
         return out
 
+    def linked(self, graph: Graph, *maps: str) -> Linked | None:
+        """The nodes with an edge, where the linear modules `maps` had best see those alone."""
+        found = find_linked(graph, self.heads * self.out_channels)
+        return found if found is not None and all(map(self.own_weights, maps)) else None
+
     def draw(self, like: Tensor) -> tuple[Tensor | None, float]:
         """The seed and the rate of this call's dropout."""
         if not (self.training and self.dropout):
@@ -58,6 +64,25 @@ class AttentionDropIn(DropIn):
 
 class GatDropIn(AttentionDropIn):
     """Self loops, residual and bias, as both of PyG's GAT layers treat them."""
+
+    def why_stock(
+        self, x: Any, edge_index: Any, edge_attr: Any = None, weighs: Any = None, *_: Any
+    ) -> Reason:
+        if is_adjacency(edge_index):
+            if weighs:
+                return "it returns its weights as a sparse matrix"
+            if edge_attr is not None and self.add_self_loops:
+                return "PyG refuses edge_attr beside a sparse matrix that is to get self loops"
+        return super().why_stock(x, edge_index)
+
+    def why_not_edges(self, x: Any, edge_index: Any) -> Reason:
+        reason = super().why_not_edges(x, edge_index)
+        if reason is None and self.add_self_loops and is_adjacency(edge_index):
+            return None if is_in_order(edge_index) else "PyG merges the matrix's repeated entries"
+        return reason
+
+    def linked(self, graph: Graph, *maps: str) -> Linked | None:
+        return None if self.add_self_loops else super().linked(graph, *maps)
 
     def view(self, graph: Graph) -> View:
         view = graph.view
@@ -105,7 +130,13 @@ class GatDropIn(AttentionDropIn):
         return torch.cat([edge_attr, cast(loops[: view.num_self], edge_attr.dtype)])
 
     def finish(
-        self, found: tuple[Tensor, ...], inputs: Any, graph: Graph, x_target: Any, vector: Tensor
+        self,
+        found: tuple[Tensor, ...],
+        inputs: Any,
+        graph: Graph,
+        x_target: Any,
+        vector: Tensor,
+        linked: Linked | None,
     ) -> Any:
         """The layer's result, from its attention's inputs and results."""
         out, view = found[0], inputs.view
@@ -124,6 +155,7 @@ class GatDropIn(AttentionDropIn):
                 values = segment_sum(values, graph, SOURCES_TO_EDGES, view)
                 out = weighted_sum(weights, values, graph, view)
         out = self.join_heads(cast(out, dtype))
+        out = out if linked is None else linked.spread(out)
         if x_target is not None and child(self, "res") is not None:
             out = out + self.linear("res", x_target)
         if (bias := parameter(self, "bias")) is not None:

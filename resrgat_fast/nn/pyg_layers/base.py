@@ -13,6 +13,7 @@ from ...core.private import Explainable, child
 from ...graph import Graph, HoldsGraph, as_graph
 from ...ops.signature import PLAIN
 from ..modules import LINEARS, Kinds, as_built, watch_steps, why_propagate
+from ..product import fast_linear
 from .edges import as_pyg_edges, count_nodes, entries, is_adjacency, why_not_adjacency
 from .paths import FASTER, Reason, Removable, note
 
@@ -47,6 +48,9 @@ class DropIn(Explainable):
         super().__init_subclass__()
         if stock is not None:
             cls.stock, DROP_INS[stock] = stock, watch_steps(cls)
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()} [resrgat_fast]"
 
     @classmethod
     def example(
@@ -155,7 +159,7 @@ class DropIn(Explainable):
         check_features(what, x, None, weights[0])
         if x.shape[-1] != weights[0].shape[-1]:
             check_features(what, x, ("N", weights[0].shape[-1]))
-        return torch.nn.functional.linear(x, *weights)
+        return fast_linear(x, *weights)
 
 
 def _lacks_targets(x: Any) -> bool:

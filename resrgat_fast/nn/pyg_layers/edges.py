@@ -1,12 +1,17 @@
-"""The forms in which PyG takes edges, and how many nodes each form implies."""
+"""The forms in which PyG takes edges, and how many nodes each form implies.
 
-from typing import Any
+Dynamo traces no function of a sparse tensor, but would compile each that such a function calls.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 from torch_geometric import EdgeIndex
 from torch_geometric.utils import to_edge_index
 
+from ...core.private import is_recorded, needs_standard_ops
 from ...graph import Graph, HoldsGraph
 from .paths import Reason, Removable
 
@@ -18,8 +23,11 @@ def is_adjacency(edges: Any) -> bool:
     return isinstance(edges, Tensor) and edges.layout is not torch.strided
 
 
+@torch.compiler.disable
 def why_not_adjacency(matrix: Tensor, source: Tensor, target: Tensor | None) -> Reason:
     """Why the entries of a sparse matrix do not say all that PyG would do with it."""
+    if matrix.is_meta or is_recorded() or needs_standard_ops():
+        return "a sparse matrix cannot be read while tracing"
     if matrix.layout not in _LAYOUTS or matrix.ndim - matrix.dense_dim() != 2:
         return "the sparse matrix has blocks or batches"
     if matrix.is_sparse and not matrix.is_coalesced():
@@ -29,10 +37,48 @@ def why_not_adjacency(matrix: Tensor, source: Tensor, target: Tensor | None) -> 
     return None
 
 
+class _Read(NamedTuple):
+    """What a sparse matrix held when it was last read."""
+
+    ids: list[Tensor]
+    edge_index: Tensor
+    in_order: bool
+
+
+# Of the last matrix, while it lives. Layers that get one `edge_index` tensor share one sort.
+_recent: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+def _ids(matrix: Tensor) -> list[Tensor]:
+    if matrix.layout is torch.sparse_csr:
+        return [matrix.crow_indices(), matrix.col_indices()]
+    return [matrix.indices()] if matrix.is_sparse else [matrix.ccol_indices(), matrix.row_indices()]
+
+
+def _read(matrix: Tensor) -> _Read:
+    ids, read = _ids(matrix), _recent.get(matrix)
+    if read is None or not all(map(torch.equal, ids, read.ids)):
+        with torch.inference_mode(False):  # backward may save it
+            target, source = to_edge_index(matrix.detach())[0]
+            by_column = matrix.layout is torch.sparse_csc
+            outer, inner = (source, target) if by_column else (target, source)
+            in_order = bool(((outer * max(matrix.shape[:2]) + inner).diff() > 0).all())
+            read = _Read([part.clone() for part in ids], torch.stack([source, target]), in_order)
+        _recent.clear()
+        _recent[matrix] = read
+    return read
+
+
+@torch.compiler.disable
 def entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The `edge_index` and the values of a sparse matrix, in the order in which it holds them."""
-    indices, values = to_edge_index(matrix)
-    return indices.flip(0), values
+    return _read(matrix).edge_index, matrix.values().clone()  # Dynamo fails on the view
+
+
+@torch.compiler.disable
+def is_in_order(matrix: Tensor) -> bool:
+    """Whether its entries are sorted as its layout says, so that none is repeated."""
+    return _read(matrix).in_order
 
 
 def count_nodes(source: Tensor, target: Tensor | None, edges: Any, size: Any) -> tuple[int, int]:

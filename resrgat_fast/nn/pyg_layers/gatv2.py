@@ -6,10 +6,10 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 from ...core.private import child
-from ...graph import as_graph
 from ...ops.segment_attention import gatv2_attention
 from ...reference.segment_attention import Gatv2Attention
 from .attention import GatDropIn
+from .base import sides
 
 
 class GATv2Conv(GatDropIn, pyg.GATv2Conv, stock=pyg.GATv2Conv):
@@ -25,14 +25,16 @@ class GATv2Conv(GatDropIn, pyg.GATv2Conv, stock=pyg.GATv2Conv):
         edge_attr: Tensor | None = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
-        if self.falls_back(x, edge_index, edge_attr):
+        if self.falls_back(x, edge_index, edge_attr, return_attention_weights):
             return self.run_stock(x, edge_index, edge_attr, return_attention_weights)
-        paired = isinstance(x, (tuple, list))
-        source, target = x if paired else (x, x)
+        graph, edge_attr = self.read_graph(x, edge_index, edge_attr)
+        source, target = _, root = sides(x)
+        linked = None if return_attention_weights else self.linked(graph, "lin_l", "lin_r")
+        if linked is not None:
+            graph, (source, target) = linked.graph, linked.gather(source, target)
         key = query = self.by_head("lin_l", source)
-        if paired or not self.share_weights:
+        if not (self.share_weights and linked is None and isinstance(x, Tensor)):
             query = self.by_head("lin_r", target)
-        graph = as_graph(edge_index, None, (source.shape[0], target.shape[0]), source.device)
         view, vector, edge_key = self.view(graph), self.vector("att"), None
         if edge_attr is not None:
             if child(self, "lin_edge") is None:
@@ -43,4 +45,4 @@ class GATv2Conv(GatDropIn, pyg.GATv2Conv, stock=pyg.GATv2Conv):
         seed, dropout = self.draw(key)
         options = self.heads, float(self.negative_slope), dropout, bool(return_attention_weights)
         inputs = Gatv2Attention(query, key, edge_key, vector, graph.buffer, seed, view, *options)
-        return self.finish(gatv2_attention(inputs), inputs, graph, target, vector)
+        return self.finish(gatv2_attention(inputs), inputs, graph, root, vector, linked)

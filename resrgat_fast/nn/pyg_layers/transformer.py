@@ -12,11 +12,13 @@ from ...core.layout import PER_SOURCE
 from ...core.precision import autocasting, working_dtype
 from ...core.private import child
 from ...functional.segment_attention import attend
-from ...graph import Graph, as_graph
+from ...graph import Graph
 from ...ops.transformer import transformer
 from ...reference.segment_attention import DotAttention
 from ...reference.transformer import Transformer
 from .attention import AttentionDropIn
+from .base import sides
+from .edges import is_adjacency
 from .paths import Reason
 
 
@@ -26,7 +28,8 @@ class TransformerConv(AttentionDropIn, pyg.TransformerConv, stock=pyg.Transforme
     # propagate_type: (query: Tensor, key: Tensor, value: Tensor, edge_attr: OptTensor)
 
     def why_stock(self, x: Any, edge_index: Any, edge_attr: Any = None, *_: Any) -> Reason:
-        if edge_attr is not None and child(self, "lin_edge") is None:
+        featured = edge_attr is not None or (is_adjacency(edge_index) and edge_index.ndim > 2)
+        if featured and child(self, "lin_edge") is None:
             return "it has no edge_dim, so PyG adds edge_attr to the values as it is"
         return super().why_stock(x, edge_index, edge_attr)
 
@@ -40,22 +43,26 @@ class TransformerConv(AttentionDropIn, pyg.TransformerConv, stock=pyg.Transforme
         if self.falls_back(x, edge_index, edge_attr):
             return self.run_stock(x, edge_index, edge_attr, return_attention_weights)
         weighs = isinstance(return_attention_weights, bool)
-        if isinstance(x, Tensor) and not weighs:
-            out = self._as_one_node(x, edge_index, edge_attr)
+        graph, edge_attr = self.read_graph(x, edge_index, edge_attr)
+        linked = None if weighs else self.linked(graph, "lin_query", "lin_key", "lin_value")
+        if isinstance(x, Tensor) and linked is None and not weighs:
+            out = self._as_one_node(x, graph, edge_attr)
             if out is not None:
                 return out
-        source, target = x if isinstance(x, (tuple, list)) else (x, x)
+        source, target = _, all_targets = sides(x)
+        if linked is not None:
+            graph, (source, target) = linked.graph, linked.gather(source, target)
         query, key = self.by_head("lin_query", target), self.by_head("lin_key", source)
         value = self.by_head("lin_value", source)
-        graph = as_graph(edge_index, None, (source.shape[0], target.shape[0]), source.device)
         edge_key, (seed, dropout) = self._edge_key(edge_attr, graph), self.draw(query)
         view, scale = graph.view.reading(PER_SOURCE), self.out_channels**-0.5
         options = view, self.heads, scale, True, dropout, weighs
         inputs = DotAttention(query, key, value, edge_key, graph.buffer, seed, *options)
         out, *weights = attend(inputs, graph)
         out = self.join_heads(out)
+        out = out if linked is None else linked.spread(out)
         if self.root_weight:
-            root = self.linear("lin_skip", target)
+            root = self.linear("lin_skip", all_targets)
             if child(self, "lin_beta") is None:
                 out = out + root
             else:
@@ -65,7 +72,7 @@ class TransformerConv(AttentionDropIn, pyg.TransformerConv, stock=pyg.Transforme
             return out
         return out, (edge_index if isinstance(edge_index, Tensor) else graph.edge_index, weights[0])
 
-    def _as_one_node(self, x: Tensor, edge_index: Any, edge_attr: Tensor | None) -> Tensor | None:
+    def _as_one_node(self, x: Tensor, graph: Graph, edge_attr: Tensor | None) -> Tensor | None:
         """The usual call, with the four maps of `x` as one product; or None if it is not that."""
         backend, width = backend_of(x), self.heads * self.out_channels
         if backend != "triton" and (backend == "reference" or autocasting(x.device)):
@@ -80,7 +87,6 @@ class TransformerConv(AttentionDropIn, pyg.TransformerConv, stock=pyg.Transforme
             weights.append(own[0])
             biases.append(own[1])
         check_features("x", x, None, weights[0])
-        graph = as_graph(edge_index, None, (x.shape[0], x.shape[0]), x.device)
         edge_key, (seed, dropout) = self._edge_key(edge_attr, graph), self.draw(x)
         tensors = x, torch.cat(weights), torch.cat(biases), edge_key, graph.buffer, seed
         options = graph.view.reading(PER_SOURCE), self.heads, dropout, working_dtype(x, backend)
