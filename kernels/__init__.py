@@ -5,6 +5,8 @@ class Launchers:
     """A module for each op. Floating tensors are all float64, or any mix of the narrower types."""
 
     from . import (
+        aggregate,
+        aggregate_edges,
         dropout,
         edge_mlp,
         fold,

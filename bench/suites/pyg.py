@@ -4,57 +4,85 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
-from bench.baselines import (
-    eager_and_compiled,
-    turbo_gnn_attention,
-    turbo_gnn_gatv2,
-    turbo_gnn_serves,
-)
-from bench.measure import OURS, Case, Contender, Timing, fastest
-from bench.suites.layer import saved_share
-from bench.workloads import Loader, Workload
-from resrgat_fast.nn.pyg_layers import DROP_INS, DropIn
+from resrgat_fast.nn.pyg_layers import DROP_INS
+from resrgat_fast.nn.pyg_layers.attention import AttentionDropIn
+from resrgat_fast.nn.pyg_layers.examples import Example, features_of, reads_edge_attr
+
+from ..baselines import eager_and_compiled, turbo_gnn_attention, turbo_gnn_gatv2, turbo_gnn_serves
+from ..measure import OURS, Case, Contender, Timing, fastest
+from ..workloads import Loader, Workload
+from .layer import saved_share
 
 LINEAR = "linear layers"
+NARROW = 8  # edge features
+MOST_TYPED_EDGES = 100_000  # some of PyG's layers with types copy a weight matrix for each edge
+
+
+def examples(work: Workload) -> Iterator[tuple[str, Example]]:
+    """Each case's name and layer: bare, with a few edge features or weights, and with many."""
+    for kind in DROP_INS.values():
+        bare = Example(kind, work.width, work.heads, None, work.num_relations)
+        if bare.typed and work.num_edges > MOST_TYPED_EDGES:
+            continue
+        yield kind.__name__, bare
+        if reads_edge_attr(kind) and not bare.typed:
+            yield f"{kind.__name__}-{kind.edge_data[0]}", bare._replace(edge_dim=NARROW)
+        if kind.stock is pyg.ResGatedGraphConv:
+            yield f"{kind.__name__}-wide", bare._replace(edge_dim=work.width)
 
 
 def layers(load: Loader, name: str) -> Iterator[Case]:
     work = load(name)
-    for kind in DROP_INS.values():
-        yield _case(work, kind)
+    for case, example in examples(work):
+        yield _case(work, case, example)
 
 
-def _case(work: Workload, kind: type[DropIn]) -> Case:
-    layer, options = kind.__name__, kind.example(work.width, work.heads, None, work.num_relations)
-    theirs, ours = kind.stock(**options).to(work.device), kind(**options).to(work.device)
-    types = [work.edge_type] * ("edge_type" in kind.edge_data)
+def _used(layer: Any, arguments: tuple[Any, ...]) -> list[str]:
+    """The names of the parameters that a call reaches."""
+    names, parameters = zip(*layer.named_parameters(), strict=True)
+    out = features_of(layer(*arguments)).sum()
+    grads = torch.autograd.grad(out, parameters, allow_unused=True)
+    return [name for name, grad in zip(names, grads, strict=True) if grad is not None]
+
+
+def _case(work: Workload, name: str, example: Example) -> Case:
+    theirs, ours = example.stock().to(work.device), example.ours().to(work.device)
     ours.load_state_dict(theirs.state_dict())
-    x = work.random(work.num_nodes, work.width)
-    leaves = [x, *theirs.parameters()]
-    our_leaves = [x, *(ours.get_parameter(name) for name, _ in theirs.named_parameters())]
-    linears = [module for module in theirs.children() if isinstance(module, pyg.Linear)]
+    x, attr = work.random(work.num_nodes, work.width), None
+    if example.attr_width is not None:  # few features are data, and many come from an encoder
+        attr = work.random(work.num_edges, example.attr_width)
+        attr.requires_grad_(example.attr_width != NARROW)
+    raw = example.arguments(x, work.edge_index, work.edge_type, attr)
+    names = _used(theirs, raw) if example.typed else list(dict(theirs.named_parameters()))
+    inputs = [x] if attr is None or not attr.requires_grad else [x, attr]
+    leaves, our_leaves = ([*inputs, *map(layer.get_parameter, names)] for layer in (theirs, ours))
 
-    contenders = [
-        # A new tensor for each call, as from a data loader, so that no cache can serve it.
-        Contender(OURS, "raw edges", lambda: ours(x, work.edge_index.clone(), *types), our_leaves),
-        Contender(OURS, "prepared", lambda: ours(x, work.graph), our_leaves),
-        *eager_and_compiled("PyG", theirs, (x, work.edge_index, *types), leaves),
-        Contender(
-            LINEAR,
-            "",
-            lambda: [linear(x) for linear in linears],
-            [x, *(parameter for linear in linears for parameter in linear.parameters())],
-            results=None,
-        ),
-    ]
-    if layer in _ON_TURBO_GNN and turbo_gnn_serves(work):
-        forward = partial(_ON_TURBO_GNN[layer](theirs, work), x)
+    def from_new_edges() -> Tensor:
+        """New tensors for each call, as from a data loader, so that no cache can serve them."""
+        edges = raw[1]
+        new = {k: v.clone() for k, v in edges.items()} if isinstance(edges, dict) else edges.clone()
+        return features_of(ours(raw[0], new, *raw[2:]))
+
+    contenders = [Contender(OURS, "raw edges", from_new_edges, our_leaves)]
+    if not example.takes_dictionaries:
+        prepared = example.arguments(x, work.graph, None, attr)
+        contenders.append(Contender(OURS, "prepared", partial(ours, *prepared), our_leaves))
+    contenders += eager_and_compiled("PyG", lambda *args: features_of(theirs(*args)), raw, leaves)
+    if isinstance(ours, AttentionDropIn) and attr is None and not example.typed:
+        linears = [module for module in theirs.children() if isinstance(module, pyg.Linear)]
+        weights = [x, *(parameter for linear in linears for parameter in linear.parameters())]
+        contenders.append(
+            Contender(LINEAR, "", lambda: [lin(x) for lin in linears], weights, results=None)
+        )
+    if name in _ON_TURBO_GNN and turbo_gnn_serves(work):
+        forward = partial(_ON_TURBO_GNN[name](theirs, work), x)
         contenders.append(Contender("turbo-gnn", "prepared", forward, leaves))
-    return Case(layer, work.name, work.sizes, contenders, derive=_figures)
+    return Case(name, work.name, work.sizes, contenders, derive=_figures)
 
 
 def _figures(timings: list[Timing]) -> dict[str, float]:

@@ -5,7 +5,7 @@ from torch import Tensor
 from ..core.arguments import check_count, check_features
 from ..core.layout import PER_SOURCE
 from ..graph import Edges, Graph, HoldsGraph, as_graph
-from ..ops.aggregate import gated_sum, rectified_sum, weighted_sum
+from ..ops.aggregate import sum_messages, weighted_sum
 from ..reference.aggregate import MEAN, SUM, GatedSum, RectifiedSum, WeightedSum
 
 _OPTIONS = {
@@ -73,6 +73,7 @@ def aggregate(
     if message == "weighted":
         if edge_weight is not None:
             check_features("edge_weight", edge_weight, (view.num_edges,), values)
+            edge_weight = edge_weight.unsqueeze(1)
         norm = MEAN if mean else SUM
         return weighted_sum(WeightedSum(values, edge_weight, graph.buffer, view, norm))[0]
     depth = wide = 2 * width if message == "gated" else width
@@ -85,8 +86,8 @@ def aggregate(
         if edge_bias is not None:
             check_features("edge_bias", edge_bias, (width,), values)
         tensors = values, edge_attr, edge_map, edge_bias
-        return rectified_sum(RectifiedSum(*tensors, graph.buffer, view))[0]  # type: ignore[arg-type]
+        return sum_messages(RectifiedSum(*tensors, graph.buffer, view))  # type: ignore[arg-type]
     check_features("source_gate", source_gate, (sources, width), values)
     check_features("target_gate", target_gate, (targets, width), values)
     gated = values, source_gate, target_gate, edge_attr, edge_map
-    return gated_sum(GatedSum(*gated, graph.buffer, view))[0]  # type: ignore[arg-type]
+    return sum_messages(GatedSum(*gated, graph.buffer, view))  # type: ignore[arg-type]

@@ -1,13 +1,16 @@
 """Sums by target of weighted, rectified or gated messages. No message is stored."""
 
 import torch
+from torch import Tensor
 
-from ..backends import Launchers
+from ..backends import Launchers, backend_of
 from ..core.layout import Gradients
 from ..core.precision import accumulator, sum_into
 from ..reference import aggregate as reference
 from ..reference.aggregate import SUM, GatedSum, RectifiedSum, WeightedSum
 from .op import Op, Tensors
+
+NARROW = 16  # the most edge features that a Triton kernel widens in its registers
 
 
 def forward(by: Launchers, inputs: WeightedSum) -> Tensors:
@@ -15,7 +18,7 @@ def forward(by: Launchers, inputs: WeightedSum) -> Tensors:
     values, targets = inputs.values, inputs.view.num_targets
     out, scale = values.new_empty(targets, values.shape[1]), None
     if inputs.norm != SUM:
-        scale = values.new_empty(targets, dtype=accumulator(values.dtype))
+        scale = values.new_empty(targets, 1, dtype=accumulator(values.dtype))
     by.aggregate.forward(inputs, out, scale)
     return out, scale
 
@@ -64,3 +67,13 @@ rectified_sum = Op(
     "rectified_sum", RectifiedSum, reference.rectified_sum, rectified_forward, rectified_backward
 )
 gated_sum = Op("gated_sum", GatedSum, reference.gated_sum, gated_forward, gated_backward, keeps=1)
+
+
+def sum_messages(inputs: RectifiedSum | GatedSum) -> Tensor:
+    """Either of those two. On a GPU, a matrix product widens all but narrow edge features."""
+    edge, edge_map, backend = inputs.edge, inputs.edge_map, backend_of(inputs.values)
+    if backend == "triton" and edge is not None and edge_map is not None and edge.shape[1] > NARROW:
+        inputs = inputs._replace(edge=torch.nn.functional.linear(edge, edge_map), edge_map=None)
+    if isinstance(inputs, GatedSum):
+        return gated_sum(inputs, backend)[0]
+    return rectified_sum(inputs, backend)[0]

@@ -21,7 +21,7 @@ class WeightedSum(NamedTuple):
     """
 
     values: Tensor
-    weight: Tensor | None
+    weight: Tensor | None  # [E, 1]
     graph: Ids
     view: View
     norm: int = SUM
@@ -29,7 +29,7 @@ class WeightedSum(NamedTuple):
     def shapes(self) -> tuple[Shape, ...]:
         view = self.view
         lines = view.num_sources if view.lines == PER_SOURCE else view.num_rows
-        return (lines, self.values.shape[-1]), (view.num_edges,)
+        return (lines, self.values.shape[-1]), (view.num_edges, 1)
 
 
 class RectifiedSum(NamedTuple):
@@ -86,7 +86,8 @@ def weighted_sum(inputs: WeightedSum) -> tuple[Tensor, ...]:
         factor = scale.index_select(0, target)
         factor = factor if norm == MEAN else factor * scale.index_select(0, source)
     if weight is not None:
-        factor = factor * torch.cat([weight, weight.new_ones(view.num_self)]).where(counts, 0)
+        weight = torch.cat([weight.squeeze(1), weight.new_ones(view.num_self)])
+        factor = factor * weight.where(counts, 0)
     messages = values.index_select(0, line).where(counts.unsqueeze(1), 0) * factor.unsqueeze(1)
     return (sum_by(messages, target, view.num_targets),)
 
