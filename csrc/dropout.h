@@ -36,6 +36,14 @@ class Dropout {
     return __builtin_convertvector(bits, V) >= threshold_ ? splat<V>(gain_) : V{};
   }
 
+  // to = from, masked if there is a mask. Its first column is `first`. It stores whole vectors.
+  INLINE void apply(T* to, const T* from, int64_t size, uint32_t key, int64_t first) const {
+    const Dropout own = *this;  // which no store can change
+    each<T>(size, [&](auto at) LAMBDA {
+      store(to + at.column, own ? at(from) * own.mask(key, first + at.column) : at(from));
+    });
+  }
+
  private:
   static constexpr uint32_t kStep = 0x61C88647;
   template <class Bits>
