@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from ...backends import is_free_to_choose
+from ...core.layout import unpack
 from ...graph import Graph
 from ...ops.op import is_symbolic
 
-_FEWEST_ELEMENTS = 2**16  # below that, finding the nodes costs more than mapping them all
+_FEWEST_ELEMENTS = 2**17  # below that, finding the nodes costs more than mapping them all
 
 
 class Linked(NamedTuple):
@@ -34,12 +35,20 @@ def find_linked(graph: Graph, width: int) -> Linked | None:
     if not (graph.buffer.is_cpu and is_free_to_choose()) or is_symbolic(graph.buffer):
         return None
     sources, targets, edges = graph.view[:3]
-    most = min(edges, sources) + min(edges, targets)
-    if 2 * most > sources + targets or (sources + targets - most) * width < _FEWEST_ELEMENTS:
+    if edges > sources + targets or (sources + targets) * width < _FEWEST_ELEMENTS:
         return None
-    (source_ids, source), (target_ids, target) = (
-        ends.unique(return_inverse=True) for ends in graph.edge_index
+    arrays = unpack(graph.buffer, graph.view)
+    ids = [ptr.diff().nonzero().squeeze(1) for ptr in (arrays.source_ptr, arrays.target_ptr)]
+    sizes = len(ids[0]), len(ids[1])
+    if 2 * sum(sizes) > sources + targets:
+        return None
+    ends = _renumbered(arrays.source, ids[0], sources), _renumbered(arrays.target, ids[1], targets)
+    return Linked(Graph(torch.stack(ends), None, sizes), ids[0], ids[1], targets)
+
+
+def _renumbered(ends: Tensor, ids: Tensor, nodes: int) -> Tensor:
+    return (
+        ids.new_zeros(nodes)
+        .scatter_(0, ids, torch.arange(len(ids), device="cpu"))
+        .index_select(0, ends)
     )
-    sizes = len(source_ids), len(target_ids)
-    between = Graph(torch.stack([source, target]), None, sizes)
-    return Linked(between, source_ids, target_ids, targets)
