@@ -133,7 +133,6 @@ class _Trial:
         self.leaves = [*self.model.parameters(), *copies.values()]
 
     def forward(self) -> list[Tensor]:
-        forget_recent()  # each step sorts its edges, as it would those of a new batch
         torch.clear_autocast_cache()
         args, kwargs = _map(lambda tensor: tensor, self.arguments)
         return _tensors(self.model(*args, **kwargs))
@@ -153,6 +152,7 @@ class _Trial:
         torch.autograd.backward(outs, [torch.ones_like(out) for out in outs])
         for leaf in self.leaves:
             leaf.grad = None
+        forget_recent()  # the next step sorts its edges, as it would those of a new batch
         return bool(outs)
 
 
