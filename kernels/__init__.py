@@ -9,6 +9,7 @@ class Launchers:
         aggregate_edges,
         dropout,
         edge_mlp,
+        edgewise_mlp,
         fold,
         head_logits,
         hop_weight,
