@@ -1,18 +1,25 @@
 """The residual edge MLP: ResRGAT's message function."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from ..backends import backend_of
 from ..core.arguments import check_features
-from ..core.layout import PER_EDGE, PER_ROW
+from ..core.layout import PER_EDGE, PER_ROW, View
 from ..core.precision import cast, linear, state_dtype, without_autocast, working_dtype
 from ..graph import Edges, Graph, HoldsGraph, as_graph
 from ..ops import edge_mlp as op
+from ..ops.edgewise_mlp import edgewise_mlp
 from ..ops.fold import fold
 from ..reference.edge_mlp import EdgeMlp
-from ..reference.fold import Fold, Folded
+from ..reference.edgewise_mlp import EdgewiseMlp
+from ..reference.fold import Fold, Folded, unit_vectors
 from ..reference.segment_sum import ROWS_TO_EDGES
 from .segment_sum import segment_sum
+
+Weights = tuple[Any, ...]
 
 
 def edge_mlp(
@@ -63,14 +70,63 @@ def edge_mlp(
     if not typed:
         check_features("edge_vectors", edge_vectors, (graph.num_edges, edge_dim))
 
-    backend, norm = backend_of(x), (norm_weight, norm_bias)
-    dtype, view = working_dtype(x, backend), graph.view.reading(PER_ROW if typed else PER_EDGE)
-    inputs = Fold(weight_a, bias_a, *norm, None, None, edge_vectors, None, not typed, dtype)
-    folded = Folded(*fold(inputs, backend))
-    with without_autocast(x.device):
-        node_hidden = linear(cast(x, dtype), folded.node_weight)
+    backend = backend_of(x)
+    dtype = working_dtype(x, backend)
     states = cast(x, state_dtype(x.dtype, dtype))
-    first = node_hidden, folded.edge_hidden, folded.edge_moments, folded.bias
-    mlp = EdgeMlp(states, *first, weight_b, bias_b, graph.buffer, view, edge_dim, True)
-    (out,) = op.edge_mlp(mlp, backend)
-    return cast(segment_sum(out, graph, ROWS_TO_EDGES) if typed else out, x.dtype)
+    first, second = (weight_a, bias_a, norm_weight, norm_bias), (weight_b, bias_b)
+    if typed:
+        view = graph.view.reading(PER_ROW)
+        out = messages_by_row(states, first, second, edge_vectors, None, graph, view, dtype)
+    else:
+        view, vectors = graph.view.reading(PER_EDGE), (None, edge_vectors, None)
+        out = messages_by_edge(states, first, second, vectors, graph, view, dtype)[0]
+    return cast(out, x.dtype)
+
+
+# Both take `first` as `Fold` does, and `second` as (`W_B`, `b_B`). They give a line for each edge.
+
+
+def _folded(x: Tensor, inputs: Fold, projects: bool) -> tuple[Folded, Any]:
+    """And `W_x x`."""
+    folded = Folded(*fold(inputs, backend_of(x)))
+    with without_autocast(x.device):
+        return folded, linear(cast(x, inputs.dtype), folded.node_weight) if projects else None
+
+
+def messages_by_row(
+    x: Tensor,
+    first: Weights,
+    second: Weights,
+    table: Tensor,
+    self_vector: Tensor | None,
+    graph: Graph,
+    view: View,
+    dtype: torch.dtype,
+    residual: bool = True,
+) -> Tensor:
+    folded, projected = _folded(x, Fold(*first, None, None, table, self_vector, False, dtype), True)  # type: ignore[call-arg]
+    hidden = projected, folded.edge_hidden, folded.edge_moments, folded.bias
+    mlp = EdgeMlp(x, *hidden, *second, graph.buffer, view, table.shape[1], residual)  # type: ignore[call-arg]
+    return segment_sum(op.edge_mlp(mlp)[0], graph, ROWS_TO_EDGES, view)
+
+
+def messages_by_edge(
+    x: Tensor,
+    first: Weights,
+    second: Weights,
+    vectors: Weights,
+    graph: Graph,
+    view: View,
+    dtype: torch.dtype,
+    seed: Tensor | None = None,
+    input_dropout: float = 0.0,
+    dropout: float = 0.0,
+    return_vectors: bool = False,
+) -> tuple[Tensor, ...]:
+    """`vectors` are the table, `edge_attr` and the self vector."""
+    inputs = Fold(*first, None, None, unit_vectors(first[0]), None, False, dtype)  # type: ignore[call-arg]
+    folded, projected = _folded(x, inputs, not input_dropout)
+    hidden = projected, folded.node_weight if input_dropout else None, folded.edge_hidden
+    options = view, first[2] is not None, input_dropout, dropout, return_vectors
+    tensors = x, *hidden, folded.bias, *second, *vectors, graph.buffer, seed
+    return edgewise_mlp(EdgewiseMlp(*tensors, *options))  # type: ignore[call-arg]

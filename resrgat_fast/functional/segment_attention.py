@@ -5,13 +5,13 @@ from torch import Tensor
 
 from ..core.arguments import check_features, check_probability
 from ..core.layout import PER_SOURCE
-from ..core.precision import accumulator, cast
+from ..core.precision import accumulator, cast, linear
 from ..core.tape import fixed
 from ..graph import Edges, Graph, as_graph
 from ..ops.dropout import draw_seed, drop
-from ..ops.segment_attention import dot_attention
+from ..ops.segment_attention import dot_attention, narrow_dot_attention
 from ..reference.dropout import ATTENTION_STREAM
-from ..reference.segment_attention import DotAttention
+from ..reference.segment_attention import Attention, DotAttention
 from ..reference.segment_sum import SOURCES_TO_EDGES
 from .segment_sum import segment_sum, weighted_sum
 
@@ -22,14 +22,15 @@ def may_differentiate(weights: Tensor | None = None) -> bool:
     return wanted or torch.jit.is_tracing()
 
 
-def attend(inputs: DotAttention, graph: Graph) -> tuple[Tensor, ...]:
-    """`dot_attention`, with any weights that it returns upstream of its output."""
-    found = dot_attention(inputs)
+def attend(inputs: Attention, graph: Graph) -> tuple[Tensor, ...]:
+    """Either dot attention, with any weights that it returns upstream of its output."""
+    found = dot_attention(inputs) if inputs.edge_weight is None else narrow_dot_attention(inputs)
     if not (inputs.return_weights and may_differentiate(found[1])):
         return found
     values = segment_sum(inputs.value, graph, SOURCES_TO_EDGES)
     if inputs.edge_in_value and inputs.edge_key is not None:
-        values = values + inputs.edge_key
+        table, weight = inputs.edge_key, inputs.edge_weight
+        values = values + (table if weight is None else linear(cast(table, values.dtype), weight))
     kept = drop(found[1], inputs.seed, inputs.dropout, ATTENTION_STREAM)
     return weighted_sum(kept, values, graph, inputs.view), found[1]
 

@@ -1,7 +1,7 @@
-"""The three orders in which a `ResRGATConv` calls the ops, the fastest first.
+"""The orders in which a `ResRGATConv` calls the ops, the fastest first.
 
-`ops/resrgat.py` is the usual one. `by_steps` makes each of its steps a node. `by_edges` is the
-equations as written.
+`ops/resrgat.py` is the usual one, and `by_steps` makes each of its steps a node.
+`ops/edgewise_resrgat.py` has a message for each edge. `by_edges` is the equations as written.
 """
 
 from typing import Any, NamedTuple
@@ -14,22 +14,24 @@ from ..core.arguments import check_features
 from ..core.layout import PER_EDGE, PER_ROW, View
 from ..core.precision import cast, state_dtype
 from ..core.private import child
+from ..functional.edge_mlp import messages_by_edge, messages_by_row
 from ..functional.segment_attention import may_differentiate
 from ..functional.segment_sum import segment_sum, weighted_sum
 from ..graph import Graph
 from ..ops.dropout import draw_seed, drop
 from ..ops.edge_mlp import edge_mlp
+from ..ops.edgewise_resrgat import edgewise_resrgat
 from ..ops.fold import fold
 from ..ops.project import project
 from ..ops.resrgat import resrgat
 from ..ops.segment_attention import dot_attention, masked_message_attention, message_attention
 from ..reference.dropout import ATTENTION_STREAM, INPUT_STREAM, MESSAGE_STREAM
-from ..reference.edge_mlp import EdgeMlp
-from ..reference.fold import Fold, Folded, with_self_vector
+from ..reference.edgewise_resrgat import EdgewiseResRgat
+from ..reference.fold import Folded, with_self_vector
 from ..reference.project import Project
 from ..reference.resrgat import ResRgat
 from ..reference.segment_attention import DotAttention, MaskedMessageAttention, MessageAttention
-from ..reference.segment_sum import ROWS_TO_EDGES, SOURCES_TO_EDGES, TYPES_TO_EDGES
+from ..reference.segment_sum import SOURCES_TO_EDGES, TYPES_TO_EDGES
 from .call import Call
 from .modules import normalise, why_propagate
 
@@ -59,36 +61,35 @@ def aggregate(
     random = call.dropout or call.input_dropout or call.attention_dropout
     seed = draw_seed(x.device) if random else None
 
-    observed, transformed = why_propagate(call.conv) is not None, call.has_value
+    observed, edgewise = why_propagate(call.conv) is not None, _is_edgewise(call)
     all_read = call.reads("norm", "a", "b", "query", "key", "value")
-    per_edge = call.input_dropout or (transformed and call.dropout) or not all_read
-    if per_edge or observed or (weighs and may_differentiate()):
-        on = Pass(x, targets, graph, view.reading(PER_EDGE, *selves), seed)
-        return by_edges(call, on, weighs, observed)
-    inputs = ResRgat(  # type: ignore[call-arg]
-        x,
-        *call.a,
-        *call.norm,
-        call.query[0],
-        call.key[0],
-        call.table if call.edge_attr is None else _edge_vectors(call, graph),
-        call.self_vector,
-        *call.b,
-        graph.buffer,
-        seed,
-        view.reading(PER_ROW if call.edge_attr is None else PER_EDGE, *selves),
-        call.conv.heads,
-        call.dropout,
-        call.attention_dropout,
-        call.dtype,
-    )
-    if paired or transformed or repeated or weighs:
+    by_edge = view.reading(PER_EDGE, *selves)
+    if observed or not all_read or (weighs and may_differentiate()):
+        return by_edges(call, Pass(x, targets, graph, by_edge, seed), weighs, observed)
+    first, heads = (x, *call.a, *call.norm, call.query[0], call.key[0]), call.conv.heads
+    options = call.dropout, call.attention_dropout, call.dtype
+    if edgewise:
+        if paired or weighs:
+            return by_edges(call, Pass(x, targets, graph, by_edge, seed), weighs, False)
+        tensors = *first, *call.b, call.table, call.edge_attr, call.self_vector, call.value[0]
+        own = *tensors, graph.buffer, seed, by_edge, heads, call.input_dropout, *options
+        return edgewise_resrgat(EdgewiseResRgat._make(own), call.backend)[0], None
+    tensors = *first, call.table, call.self_vector, *call.b, call.value[0], graph.buffer, seed
+    inputs = ResRgat(*tensors, view.reading(PER_ROW, *selves), heads, *options)  # type: ignore[call-arg]
+    if paired or repeated or weighs:
         return by_steps(call, inputs, targets if paired else None, weighs)
     return resrgat(inputs, call.backend)[0], None
 
 
+def _is_edgewise(call: Call) -> bool:
+    """Whether edges of one source and type may differ in their messages."""
+    if call.edge_attr is not None or call.input_dropout:
+        return True
+    return bool(call.has_value and call.dropout) and call.backend == "triton"
+
+
 def by_steps(call: Call, inputs: ResRgat, targets: Tensor | None, weighs: bool) -> Aggregate:
-    """For a pair of inputs, a value transform, returned weights, or repeats, which share a fold."""
+    """For a pair of inputs, returned weights, or repeats, which share a fold."""
     if call.folded is None:
         wide = torch.promote_types(call.a[0].dtype, call.dtype)  # the repeats' gradients add up
         call.folded = Folded(*fold(inputs.fold()._replace(dtype=wide), call.backend))
@@ -99,25 +100,27 @@ def by_steps(call: Call, inputs: ResRgat, targets: Tensor | None, weighs: bool) 
     else:
         node_hidden, query = map(call.product, (inputs.x, targets), folded.node_weight.chunk(2))
     (messages,) = edge_mlp(inputs.edge_mlp(folded, node_hidden), call.backend)
-    value = call.linear("value", messages) if call.has_value else None
-    attention = inputs.attention(query, messages, folded.key_weight, folded.edge_key, value, weighs)
+    attention = inputs.attention(query, messages, folded.key_weight, folded.edge_key, weighs)
     attend = masked_message_attention if call.dropout else message_attention
     out, *alpha = attend(attention, call.backend)
     return out, _dropped(call, alpha[0], inputs.seed) if weighs else None
 
 
 def by_edges(call: Call, on: Pass, weighs: bool, observed: bool) -> Aggregate:
-    """For input dropout, modules that must be called, hooks, and weights that get a gradient."""
+    """For modules that must be called, hooks, and weights that get a gradient."""
     conv, graph, view = call.conv, on.graph, on.view
     reweighs = observed or (weighs and may_differentiate())
     masked = bool(call.dropout and call.reads("key") and not call.has_value and not reweighs)
-    folds = call.reads("norm", "a", "b") and not call.input_dropout
-    messages = _folded_mlp(call, on) if folds else _mlp_as_written(call, on)
-    if call.dropout and not masked:
-        update = drop(messages, on.seed, call.dropout, MESSAGE_STREAM)
-        messages = segment_sum(on.x, graph, SOURCES_TO_EDGES, view) + update
+    vectors = None
+    if call.reads("norm", "a", "b") and _is_edgewise(call):
+        (messages, vectors), masked = _edgewise_mlp(call, on), False
+    else:
+        messages = _mlp(call, on)
+        if call.dropout and not masked:
+            update = drop(messages, on.seed, call.dropout, MESSAGE_STREAM)
+            messages = segment_sum(on.x, graph, SOURCES_TO_EDGES, view) + update
     value = call.linear("value", messages) if call.has_value else None
-    out, *found = _attend(call, on, messages, value, masked, weighs or observed)
+    out, *found = _attend(call, on, (messages, vectors, value), masked, weighs or observed)
     if not found:
         return out, None
 
@@ -130,40 +133,35 @@ def by_edges(call: Call, on: Pass, weighs: bool, observed: bool) -> Aggregate:
     return out, alpha if weighs else None
 
 
-def _folded_mlp(call: Call, on: Pass) -> Tensor:
+def _edgewise_mlp(call: Call, on: Pass) -> tuple[Tensor, Tensor | None]:
+    """The messages, and the edges' vectors if attention can take them as they are."""
+    weights = (*call.a, *call.norm), call.b, (call.table, call.edge_attr, call.self_vector)
+    lists = call.conv.edge_in_key and call.reads("key")
+    options = call.dtype, on.seed, call.input_dropout, call.dropout, lists
+    found = messages_by_edge(on.x, *weights, on.graph, on.view, *options)
+    return found[0], found[1] if lists else None
+
+
+def _mlp(call: Call, on: Pass) -> Tensor:
     """Each edge's `W_B celu(...) + b_B`; without `dropout`, plus its source."""
-    by_row = call.edge_attr is None
-    vectors = call.table if by_row else _edge_vectors(call, on.graph)
-    inputs = *call.a, *call.norm, None, None, vectors, call.self_vector, not by_row, call.dtype
-    folded = Folded(*fold(Fold._make(inputs), call.backend))
-    view = on.view.reading(PER_ROW, on.view.num_self, on.view.self_offset) if by_row else on.view
-    first = call.product(on.x, folded.node_weight), folded.edge_hidden, folded.edge_moments
-    out = _second_layer(call, on, view, *first, folded.bias)
-    return segment_sum(out, on.graph, ROWS_TO_EDGES, view) if by_row else out
-
-
-def _mlp_as_written(call: Call, on: Pass) -> Tensor:
-    """The same."""
+    if call.reads("norm", "a", "b"):
+        view = on.view.reading(PER_ROW, on.view.num_self, on.view.self_offset)
+        weights = (*call.a, *call.norm), call.b, call.table, call.self_vector
+        return messages_by_row(on.x, *weights, on.graph, view, call.dtype, not call.dropout)
     sources = segment_sum(on.x, on.graph, SOURCES_TO_EDGES, on.view)
     joined = drop(_beside_vectors(call, on, sources), on.seed, call.input_dropout, INPUT_STREAM)
     if call.has_norm:
         joined = normalise(child(call.conv, "norm"), call.norm, joined, call.given)
-    if call.reads("a", "b"):
-        hidden = call.product(joined, call.a[0])
-        return _second_layer(call, on, on.view, None, hidden, None, call.a[1])
     update = cast(call.linear("b", F.celu(call.linear("a", joined))), sources.dtype)
     return update if call.dropout else sources + update
 
 
-def _second_layer(call: Call, on: Pass, view: View, *first: Any) -> Tensor:
-    last = on.graph.buffer, view, call.conv.edge_dim, not call.dropout
-    return edge_mlp(EdgeMlp(on.x, *first, *call.b, *last), call.backend)[0]  # type: ignore[call-arg]
-
-
 def _attend(
-    call: Call, on: Pass, messages: Tensor, value: Tensor | None, masked: bool, weighs: bool
+    call: Call, on: Pass, lines: tuple[Any, ...], masked: bool, weighs: bool
 ) -> tuple[Tensor, ...]:
-    conv, query = call.conv, call.linear("query", on.targets)
+    """`lines` are the messages, and if there are any, the vectors and the values."""
+    (messages, vectors, value), conv = lines, call.conv
+    query = call.linear("query", on.targets)
     if call.query is None:
         check_features("the output of lin_query", query, ("N", conv.channels))
     scale = (conv.channels // conv.heads) ** -0.5
@@ -173,15 +171,18 @@ def _attend(
         joined = _beside_vectors(call, on, messages) if conv.edge_in_key else messages
         key, value = call.linear("key", joined), messages if value is None else value
         return dot_attention(DotAttention(query, key, value, None, *common, False, *last))  # type: ignore[call-arg]
-    weight, edge_key = call.key[0], None
+    weight, edge_key, edge_weight = call.key[0], vectors, None
     if conv.edge_in_key:
         weight, of_vectors = weight.split([conv.channels, conv.edge_dim], 1)
-        edge_key = _on_edges(call, on, lambda vectors: call.product(vectors, of_vectors))
+        if vectors is None:
+            edge_key = _on_edges(call, on, lambda table: call.product(table, of_vectors))
+        else:
+            edge_weight = of_vectors
     keys = query, messages, weight, edge_key
     if masked:
         inputs = MaskedMessageAttention(*keys, on.x, None, *common, *last, call.dropout)  # type: ignore[call-arg]
         return masked_message_attention(inputs)
-    return message_attention(MessageAttention(*keys, value, None, None, *common, *last))  # type: ignore[call-arg]
+    return message_attention(MessageAttention(*keys, value, edge_weight, None, *common, *last))  # type: ignore[call-arg]
 
 
 def _edge_vectors(call: Call, graph: Graph) -> Any:

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core.layout import num_lines
+from ..reference.aggregate import GatedSum, RectifiedSum
 from ..reference.edge_mlp import EdgeMlp
+from ..reference.edgewise_mlp import EdgewiseMlp
+from ..reference.edgewise_resrgat import EdgewiseResRgat
 from ..reference.fold import Fold
 from ..reference.head_logits import HeadLogits
 from ..reference.khop import KHop, KHopTypes
@@ -17,6 +20,8 @@ from ..reference.segment_attention import (
     Gatv2Attention,
     MaskedMessageAttention,
     MessageAttention,
+    NarrowDotAttention,
+    NarrowGatv2Attention,
 )
 from ..reference.sgru import Sgru
 from ..reference.transformer import Transformer
@@ -46,15 +51,48 @@ def _attention(inputs: Attention) -> int:
     return _on_edges(inputs, inputs.key.shape[1] + value.shape[1])
 
 
-def _message_attention(inputs: Any) -> int:
-    """The key's weight goes into each query, so each head scores the whole message."""
+def _at_targets(inputs: Any, columns: int) -> int:
+    """A weight that meets each target, so that each head meets all `columns` of each edge."""
     width = inputs[0].shape[1]
-    return inputs.view.num_targets * width**2 + _on_edges(inputs, (inputs.heads + 1) * width)
+    return (inputs.view.num_targets * width + _on_edges(inputs, inputs.heads)) * columns
+
+
+def _narrow_dot(inputs: NarrowDotAttention) -> int:
+    columns = inputs.edge_key.shape[1] * (2 if inputs.edge_in_value else 1)
+    return _attention(inputs) + _at_targets(inputs, columns)
+
+
+def _on_messages(inputs: Any, edge_dim: int, value_weight: Any) -> int:
+    width = inputs[0].shape[1]
+    values = _on_edges(inputs, width) if value_weight is None else _at_targets(inputs, width)
+    return _at_targets(inputs, width + edge_dim) + values
+
+
+def _message_attention(inputs: Attention) -> int:
+    edge_dim = 0 if inputs.edge_weight is None else inputs.edge_key.shape[1]
+    return _on_messages(inputs, edge_dim, inputs.value_weight)
 
 
 def _resrgat(inputs: ResRgat) -> int:
     projection = 2 * inputs.x.shape[0] * inputs.x.shape[1] ** 2
-    return _fold(inputs.fold()) + projection + _edge_mlp(inputs) + _message_attention(inputs)
+    attention = _on_messages(inputs, 0, inputs.weight_value)
+    return _fold(inputs.fold()) + projection + _edge_mlp(inputs) + attention
+
+
+def _edgewise_mlp(inputs: EdgewiseMlp | EdgewiseResRgat, edge_dim: int) -> int:
+    width = inputs.x.shape[1]
+    return _on_edges(inputs, width * (edge_dim + width * (2 if inputs.input_dropout else 1)))
+
+
+def _edgewise_resrgat(inputs: EdgewiseResRgat) -> int:
+    (nodes, width), joined = inputs.x.shape, inputs.weight_a.shape[1]
+    projection = nodes * width**2 * (1 if inputs.input_dropout else 2)
+    attention = _on_messages(inputs, inputs.weight_key.shape[1] - width, inputs.weight_value)
+    return projection + _edgewise_mlp(inputs, joined - width) + attention
+
+
+def _widening(inputs: RectifiedSum | GatedSum) -> int:
+    return 0 if inputs.edge_map is None else inputs.view.num_edges * inputs.edge_map.numel()
 
 
 def _khop_types(inputs: KHopTypes) -> int:
@@ -66,12 +104,18 @@ PRODUCTS: dict[type, Callable[[Any], int]] = {
     Project: _linear,
     Fold: _fold,
     EdgeMlp: _edge_mlp,
+    EdgewiseMlp: lambda op: _edgewise_mlp(op, op.edge_weight.shape[0]),
     DotAttention: _attention,
+    NarrowDotAttention: _narrow_dot,
+    NarrowGatv2Attention: lambda op: _attention(op) + _on_edges(op, op.edge_weight.numel()),
     GatAttention: _attention,
     Gatv2Attention: _attention,
     MessageAttention: _message_attention,
     MaskedMessageAttention: _message_attention,
     ResRgat: _resrgat,
+    EdgewiseResRgat: _edgewise_resrgat,
+    RectifiedSum: _widening,
+    GatedSum: _widening,
     Transformer: lambda op: _linear(op) + _on_edges(op, op.weight.shape[0] // 2),
     HeadLogits: lambda op: op.x.numel() * (1 if op.second is None else 2),
     Sgru: lambda op: op.input.shape[0] * 5 * op.update_weight.numel(),  # four gates, and the update

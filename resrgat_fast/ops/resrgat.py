@@ -12,7 +12,7 @@ from . import edge_mlp, fold, segment_attention
 from .op import Op, Tensors
 from .project import divide
 
-_NEED_NO_FOLD = {"x", "weight_b", "bias_b"}
+_NEED_NO_FOLD = {"x", "weight_b", "bias_b", "weight_value"}
 _FROZEN = Folded(*[None] * 6)  # type: ignore[arg-type]
 
 
@@ -46,8 +46,9 @@ def backward(
         "weight": d_folded.key_weight,
         "edge_key": d_folded.edge_key,
         "residual": d_residual,
+        "value_weight": into.get("weight_value"),
     }
-    by.segment_attention.backward(attention, grads[0], None, from_attention)
+    segment_attention.backward(by, attention, (), grads, from_attention)
 
     from_mlp = {
         "x": d_x,

@@ -21,7 +21,9 @@ class Fold(NamedTuple):
     dtype: torch.dtype  # of the products with nodes
 
     def shapes(self) -> tuple[Shape, ...]:
-        return fold_shapes(self.weight_a.shape[0], self)
+        lines, edge_dim = self.vectors.shape[0], self.vectors.shape[-1]
+        weights = weight_shapes(self, self.weight_a.shape[0], edge_dim)
+        return *weights, (lines, edge_dim), (edge_dim,)
 
 
 class Folded(NamedTuple):
@@ -35,14 +37,13 @@ class Folded(NamedTuple):
     edge_key: Tensor | None
 
 
-def fold_shapes(width: int, inputs: Fold) -> tuple[Shape, ...]:
+def weight_shapes(inputs: Fold, width: int, edge_dim: int) -> tuple[Shape, ...]:
+    """Of the first six."""
     if (inputs.norm_weight is None) != (inputs.norm_bias is None):
         raise ValueError("norm_weight and norm_bias must both be tensors, or both be None")
-    vectors, key = inputs.vectors.shape, inputs.weight_key
-    joined = width + vectors[-1]
+    key, joined = inputs.weight_key, width + edge_dim
     keyed = joined if key is not None and key.shape[-1] > width else width
-    weights = (width, joined), (width,), (joined,), (joined,), (width, width), (width, keyed)
-    return *weights, (vectors[0], vectors[-1]), (vectors[-1],)
+    return (width, joined), (width,), (joined,), (joined,), (width, width), (width, keyed)
 
 
 def fold(inputs: Fold) -> Folded:
@@ -66,6 +67,12 @@ def fold(inputs: Fold) -> Folded:
         key_weight, edge_key_weight = key_weight.split([width, edge_dim], 1)
         edge_key = vectors @ edge_key_weight.T
     return Folded(node_weight, key_weight, bias, vectors @ edge_weight.T, edge_moments, edge_key)
+
+
+def unit_vectors(weight_a: Tensor) -> Tensor:
+    """As `vectors`, they make the tables `W_a^T` and `W_Ka^T`: the folded weights themselves."""
+    width, joined = weight_a.shape
+    return torch.eye(joined - width, dtype=weight_a.dtype, device=weight_a.device)
 
 
 def with_self_vector(vectors: Tensor, self_vector: Tensor | None) -> Tensor:

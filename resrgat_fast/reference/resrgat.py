@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.layout import PER_EDGE, Ids, Shape, View
+from ..core.layout import Ids, Shape, View
 from ..core.tape import fixed
 from .edge_mlp import EdgeMlp, edge_mlp
-from .fold import Fold, Folded, fold, fold_shapes
+from .fold import Fold, Folded, fold, weight_shapes
 from .project import Project, project
 from .segment_attention import MaskedMessageAttention, MessageAttention, segment_attention
 
@@ -27,9 +27,10 @@ class ResRgat(NamedTuple):
     self_vector: Tensor | None
     weight_b: Tensor
     bias_b: Tensor
+    weight_value: Tensor | None
     graph: Ids
     seed: Ids | None
-    view: View  # PER_ROW or PER_EDGE
+    view: View  # PER_ROW
     heads: int
     dropout: float
     attention_dropout: float
@@ -37,15 +38,15 @@ class ResRgat(NamedTuple):
 
     def shapes(self) -> tuple[Shape, ...]:
         view, width = self.view, max(self.x.shape[-1] // self.heads, 1) * self.heads
-        *weights, (lines, edge_dim), self_vector = fold_shapes(width, self)  # type: ignore[arg-type]
+        types, edge_dim = max(self.vectors.shape[0], view.num_types), self.vectors.shape[-1]
+        weights, square = weight_shapes(self, width, edge_dim), (width, width)  # type: ignore[arg-type]
         if view.num_self and self.self_vector is None:
             raise ValueError("self edges need a self_vector, got None")
-        lines = view.num_edges if view.lines == PER_EDGE else max(lines, view.num_types)
-        last = (lines, edge_dim), self_vector, (width, width), (width,)
+        last = (types, edge_dim), (edge_dim,), square, (width,), square
         return (view.num_sources, width), *weights, *last
 
     def fold(self) -> Fold:
-        return Fold(*self[1:9], self.view.lines == PER_EDGE, self.dtype)  # type: ignore[call-arg]
+        return Fold(*self[1:9], False, self.dtype)  # type: ignore[call-arg]
 
     def edge_mlp(self, folded: Folded, node_hidden: Tensor) -> EdgeMlp:
         """With `dropout`, attention adds the residual, once it has masked a row for each edge."""
@@ -69,16 +70,15 @@ class ResRgat(NamedTuple):
         messages: Tensor,
         key_weight: Tensor | None,
         edge_key: Tensor | None,
-        value: Tensor | None = None,
         return_weights: bool = False,
     ) -> MessageAttention | MaskedMessageAttention:
         tensors = query, messages, key_weight, edge_key
         scale = fixed(query.shape[1] // self.heads) ** -0.5
         rest = self.graph, self.seed, self.view, self.heads, scale, self.attention_dropout
         if not self.dropout:
-            return MessageAttention(*tensors, value, None, None, *rest, return_weights)  # type: ignore[arg-type]
-        assert value is None
-        return MaskedMessageAttention(*tensors, self.x, None, *rest, return_weights, self.dropout)  # type: ignore[arg-type]
+            return MessageAttention(*tensors, None, None, self.weight_value, *rest, return_weights)  # type: ignore[arg-type]
+        last = return_weights, self.dropout
+        return MaskedMessageAttention(*tensors, self.x, self.weight_value, *rest, *last)  # type: ignore[arg-type]
 
 
 def resrgat(inputs: ResRgat) -> tuple[Tensor, ...]:
