@@ -217,6 +217,13 @@ for _variant, _score in _SCORES.items():
 Attention = Any  # one of the variants, with its constants
 
 
+def dot_variant(*fields: Any) -> Attention:
+    """From the fields of `NarrowDotAttention`, whose `edge_weight` may be None here."""
+    if fields[4] is None:
+        return DotAttention(*fields[:4], *fields[5:])
+    return NarrowDotAttention(*fields)
+
+
 def _whole_heads(lines: Tensor, heads: int) -> int:
     return max(lines.shape[-1] // heads, 1) * heads
 
