@@ -12,6 +12,7 @@ import resrgat_fast as rf
 
 from .backends import NAMES, why_unavailable
 from .nn.pyg_layers import DROP_INS, DropIn
+from .nn.pyg_layers.examples import Example, features_of
 
 RELATIONS, HOPS, HEADS = 3, 3, 2
 
@@ -67,16 +68,29 @@ def _edge_mlp(index: rf.HopIndex, x: Tensor, gain: Tensor, shift: Tensor, *rest:
     return rf.edge_mlp(x, index, *rest, norm_weight=gain, norm_bias=shift)
 
 
+def _aggregate(index: rf.HopIndex, values: Tensor, edge: Tensor, edge_map: Tensor) -> Tensor:
+    """Each kind of message, with few edge features."""
+    few, gates = edge[:, : edge_map.shape[1]], {"source_gate": values, "target_gate": -values}
+    rectified_map = edge_map[: values.shape[1]]
+    sums = [
+        rf.aggregate(values, index, edge_weight=edge[:, -1]),
+        rf.aggregate(values, index, "rectified", edge_attr=few, edge_map=rectified_map),
+        rf.aggregate(values, index, "gated", edge_attr=few, edge_map=edge_map, **gates),
+    ]
+    return torch.cat(sums)
+
+
 def _drop_in(
     kind: type[DropIn], nodes: tuple[int, int], edges: tuple[int, int], exact: bool
 ) -> Problem:
     """From raw edges."""
+    example = Example(kind, nodes[1], HEADS, edges[1], RELATIONS)
 
     def call(layer: Callable[..., Tensor], index: rf.HopIndex, x: Tensor, attr: Tensor) -> Tensor:
-        data = {"edge_attr": attr, "edge_type": index.graph.edge_type}
-        return layer(x, index.graph.edge_index, **{name: data[name] for name in kind.edge_data})
+        graph = index.graph
+        return features_of(layer(*example.arguments(x, graph.edge_index, graph.edge_type, attr)))
 
-    layer: Any = kind(**kind.example(nodes[1], HEADS, edges[1], RELATIONS))
+    layer = example.ours()
     if exact and hasattr(layer, "fill_value"):
         layer.fill_value = "add"  # a mean would be rounded
     return _layer(layer, call, nodes, edges)
@@ -101,6 +115,7 @@ def _problems(setting: Setting) -> dict[str, Problem]:
         "segment_attention": _op(
             lambda index, q, k, v: rf.segment_attention(q, k, v, index), heads, heads, heads
         ),
+        "aggregate": _op(_aggregate, nodes, edges, (2 * width, 3)),
         "khop_propagate": _op(lambda index, v, w: rf.khop_propagate(v, w, index), edges, weights),
         "khop_propagate_types": _op(
             lambda index, v, w: rf.khop_propagate_types(v, w, index), types, weights

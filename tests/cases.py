@@ -8,10 +8,13 @@ import dense
 import pytest
 import torch
 import torch.nn.functional as F
+import torch_geometric.nn as pyg
 from torch import nn
+from torch.func import functional_call
 
 import resrgat_fast as rf
 from resrgat_fast.nn.pyg_layers import DROP_INS
+from resrgat_fast.nn.pyg_layers.examples import Example, features_of, reads_edge_attr
 from resrgat_fast.ops.dropout import draw_seed
 
 RELATIONS = 3
@@ -48,6 +51,7 @@ class Case(nn.Module):
 
     lines = ("node",)
     typed = False  # takes edge_type
+    prepares = True  # takes a prepared graph
 
     def __init__(self, width, heads):
         super().__init__()
@@ -72,6 +76,8 @@ class SegmentSoftmax(Case):
 
 
 class ScatterSoftmax(SegmentSoftmax):
+    prepares = False
+
     def forward(self, edges, edge_type, src, nodes):
         if isinstance(edges, rf.Graph):
             edges = edges.edge_index
@@ -208,28 +214,89 @@ class Admpe(Conv):
         return x + layer.lin_out(F.celu(layer.lin_hidden(torch.cat([x, near + far], 1))))
 
 
+class Aggregate(Case):
+    lines = ("node", "edge")
+
+    def forward(self, edges, edge_type, values, edge):
+        return rf.aggregate(values, edges, edge_weight=edge[:, 0], mean=True)
+
+    def expected(self, edge_index, edge_type, values, edge):
+        (source, target), weight = edge_index, edge[:, :1]
+        degree = dense.total(torch.ones_like(weight), target, len(values))
+        return dense.total(weight * values[source], target, len(values)) / degree.clamp(min=1)
+
+
+class AggregateRectified(Aggregate):
+    def __init__(self, width, heads):
+        super().__init__(width, heads)
+        self.lin = nn.Linear(min(width, 3), width)
+
+    def forward(self, edges, edge_type, values, edge):
+        maps = {"edge_map": self.lin.weight, "edge_bias": self.lin.bias}
+        return rf.aggregate(values, edges, "rectified", edge_attr=edge[:, :3], **maps)
+
+    def expected(self, edge_index, edge_type, values, edge):
+        messages = (values[edge_index[0]] + self.lin(edge[:, :3])).relu()
+        return dense.total(messages, edge_index[1], len(values))
+
+
+class AggregateGated(Case):
+    lines = ("node", "node", "node", "edge")
+
+    def __init__(self, width, heads):
+        super().__init__(width, heads)
+        self.lin = nn.Linear(min(width, 3), 2 * width, bias=False)
+
+    def forward(self, edges, edge_type, values, source_gate, target_gate, edge):
+        gates = {"source_gate": source_gate, "target_gate": target_gate}
+        features = {"edge_attr": edge[:, :3], "edge_map": self.lin.weight}
+        return rf.aggregate(values, edges, "gated", **gates, **features)
+
+    def expected(self, edge_index, edge_type, values, source_gate, target_gate, edge):
+        (source, target), (in_gate, in_value) = edge_index, self.lin(edge[:, :3]).chunk(2, 1)
+        gate = (target_gate[target] + source_gate[source] + in_gate).sigmoid()
+        return dense.total(gate * (values[source] + in_value), target, len(values))
+
+
+def without_idle_parameters(layer):
+    """PyG's `RGATConv` holds these whatever its options, and leaves one of them unset."""
+    for key in ("w", "l1", "b1", "l2", "b2") if isinstance(layer, pyg.RGATConv) else ():
+        zeros = torch.zeros_like(getattr(layer, key))
+        delattr(layer, key)
+        layer.register_buffer(key, zeros, persistent=False)
+    return layer
+
+
 class PygLayer(Case):
-    """The oracle is PyG's own layer, with the same parameters."""
+    """The oracle is PyG's own layer, with the same parameters.
+
+    A layer that takes dictionaries gets the edges dealt out among its relations in turn, so that
+    no size depends on a value.
+    """
 
     def __init__(self, width, heads, name, edge_attr=True):
         super().__init__(width, heads)
-        kind = getattr(rf, name)
-        edge_attr = edge_attr and "edge_attr" in kind.edge_data
-        self.lines = ("node",) + ("edge",) * edge_attr
-        self.typed = "edge_type" in kind.edge_data
-        options = kind.example(width, heads, width if edge_attr else None, RELATIONS)
-        self.layer, self.stock = kind(**options), [kind.stock(**options)]
+        example = Example(getattr(rf, name), width, heads, width if edge_attr else None, RELATIONS)
+        self.example, self.prepares = example, not example.takes_dictionaries
+        self.lines = ("node",) + ("edge",) * (example.attr_width is not None)
+        self.typed = example.typed and self.prepares
+        self.layer = without_idle_parameters(example.ours())
+        self.stock = [without_idle_parameters(example.stock())]
 
-    def edge_data(self, **given):
-        return {name: given[name] for name in self.layer.edge_data}
+    def prepare(self, edge_index, edge_type, nodes):
+        return rf.Graph(edge_index, edge_type, nodes) if self.prepares else edge_index.clone()
+
+    def arguments(self, edges, edge_type, x, edge_attr=None):
+        if self.prepares:
+            return self.example.arguments(x, edges, edge_type, edge_attr)
+        return self.example.dictionaries(x, [edges[:, r::RELATIONS] for r in range(RELATIONS)])
 
     def forward(self, edges, edge_type, x, edge_attr=None):
-        return self.layer(x, edges, **self.edge_data(edge_type=edge_type, edge_attr=edge_attr))
+        return features_of(self.layer(*self.arguments(edges, edge_type, x, edge_attr)))
 
-    def expected(self, edge_index, edge_type, x, edge_attr=None):
+    def expected(self, *inputs):
         state = dict(self.layer.named_parameters())
-        data = self.edge_data(edge_type=edge_type, edge_attr=edge_attr)
-        return torch.func.functional_call(self.stock[0], state, (x, edge_index), data)
+        return features_of(functional_call(self.stock[0], state, self.arguments(*inputs)))
 
 
 def having(case, **options):
@@ -243,6 +310,7 @@ PUBLIC = {
     "scatter_softmax": ScatterSoftmax,
     "edge_mlp": EdgeMlp,
     "segment_attention": SegmentAttention,
+    "aggregate": Aggregate,
     "SGRU": Sgru,
     "ResRGATConv": Conv,
     "ResRGAT": having(Stack, num_layers=2, edge_attr=True),
@@ -256,6 +324,8 @@ OPTIONS = {
     "edge_mlp-per_edge": having(EdgeMlp, typed=False),
     "edge_mlp-no_norm": having(EdgeMlp, norm=False),
     "segment_attention-no_edge_key": having(SegmentAttention, edge_key=False),
+    "aggregate-rectified": AggregateRectified,
+    "aggregate-gated": AggregateGated,
     "ResRGATConv-untyped": having(Conv, typed=False, layer_norm=False, edge_in_key=False),
     "ResRGATConv-edge_attr": having(Conv, typed=False, edge_attr=True, self_edges=False),
     "ResRGATConv-all": having(
@@ -263,7 +333,11 @@ OPTIONS = {
     ),
     "ResRGAT-repeats": having(Stack, num_layers=1, repeats=2),
     "ADMPEConv-types": Admpe,
-    **{f"{name}-bare": having(PygLayer, name=name, edge_attr=False) for name in PYG_LAYERS},
+    **{
+        f"{name}-bare": having(PygLayer, name=name, edge_attr=False)
+        for name in PYG_LAYERS
+        if reads_edge_attr(getattr(rf, name))
+    },
 }
 DROPOUT = {
     "segment_attention-dropout": having(SegmentAttention, dropout=0.3),
@@ -362,7 +436,7 @@ class Trial:
             state = dict(zip(parameters, tensors[count:], strict=True))
             with torch.random.fork_rng():
                 torch.manual_seed(1)
-                return torch.func.functional_call(self.case, state, (*edges, *tensors[:count]))
+                return functional_call(self.case, state, (*edges, *tensors[:count]))
 
         return function, (*self.features, *parameters.values())
 

@@ -1,14 +1,17 @@
 """Each layer beside a twin that calls every module: the plain equations, or PyG's own layer."""
 
 import copy
+import functools
 
 import hop_cases
 import torch
 import torch_geometric.nn as pyg
-from cases import RELATIONS, assert_close, random_edges
+from cases import PYG_LAYERS, RELATIONS, assert_close, random_edges, without_idle_parameters
 from torch import nn
 
 import resrgat_fast as rf
+from resrgat_fast.nn.pyg_layers.attention import AttentionDropIn
+from resrgat_fast.nn.pyg_layers.examples import Example, features_of
 from resrgat_fast.plain import PlainResRGAT, PlainSGRU
 
 WIDTH, HEADS, EDGE_DIM = 6, 2, 3
@@ -21,22 +24,37 @@ OURS = {
     "ADMPEConv": lambda: rf.ADMPEConv(WIDTH, RELATIONS, **REACH),
     "ADMPEConv-edge_attr": lambda: rf.ADMPEConv(WIDTH, RELATIONS, EDGE_DIM, **REACH),
 }
-STOCK = {
-    "GATConv": lambda: pyg.GATConv(WIDTH, 3, HEADS, edge_dim=EDGE_DIM, residual=True),
-    "GATv2Conv": lambda: pyg.GATv2Conv(WIDTH, 3, HEADS, edge_dim=EDGE_DIM, residual=True),
-    "TransformerConv": lambda: pyg.TransformerConv(WIDTH, 3, HEADS, edge_dim=EDGE_DIM),
+EXAMPLES = {
+    name: Example(getattr(rf, name), WIDTH, HEADS, EDGE_DIM, RELATIONS) for name in PYG_LAYERS
 }
+# Options that give a layer more modules.
+MORE = {
+    "GATConv": {"residual": True},
+    "GATv2Conv": {"residual": True},
+    "SAGEConv": {"project": True},
+}
+
+
+def stock_layer(name, **options):
+    kind, *sizes = EXAMPLES[name]
+    options = kind.example(*sizes) | MORE.get(name, {}) | options
+    return without_idle_parameters(kind.stock(**options))
+
+
+STOCK = {name: functools.partial(stock_layer, name) for name in PYG_LAYERS}
 LAYERS = OURS | STOCK
 LINEARS = (nn.Linear, pyg.Linear)
+ATTENDING = [name for name in STOCK if issubclass(getattr(rf, name), AttentionDropIn)]
 
 
 class Model(nn.Module):
     """`forward(x, edge_attr)` runs the layer on one graph. With `plain`, the equations do."""
 
-    def __init__(self, layer, edges, plain):
+    def __init__(self, layer, edges, plain, example=None):
         super().__init__()
-        self.layer, self.edges, self.plain = layer, edges, plain
-        self.featured = getattr(layer, "edge_dim", None) == EDGE_DIM
+        self.layer, self.edges, self.plain, self.example = layer, edges, plain, example
+        width = getattr(layer, "edge_dim", None) if example is None else example.attr_width
+        self.featured = width == EDGE_DIM
 
     def forward(self, x, edge_attr, **options):
         layer, edge_attr = self.layer, edge_attr if self.featured else None
@@ -46,7 +64,7 @@ class Model(nn.Module):
         if isinstance(layer, rf.ResRGATConv):
             layer = PlainResRGAT(layer) if self.plain else layer
         elif not isinstance(layer, rf.ADMPEConv):
-            return layer(x, index, edge_attr, **options)
+            return features_of(layer(*self.example.arguments(x, index, kind, edge_attr), **options))
         elif self.plain:
             return hop_cases.admpe(layer, x, index, kind, edge_attr)
         return layer(x, index, kind, edge_attr, **options)
@@ -54,6 +72,9 @@ class Model(nn.Module):
 
 def paths(model, kinds):
     return [path for path, module in model.named_modules() if type(module) in kinds]
+
+
+WITH_LINEARS = [name for name, build in LAYERS.items() if paths(build(), LINEARS)]
 
 
 def as_torch_linear(module):
@@ -75,8 +96,8 @@ class Twins:
             for parameter in layer.parameters():
                 parameter += torch.rand_like(parameter) / 5
         layer.to(backend.device, dtype)
-        self.ours = rf.accelerate(Model(copy.deepcopy(layer), edges, plain=False))
-        self.plain = Model(layer, edges, plain=True)
+        self.ours = rf.accelerate(Model(copy.deepcopy(layer), edges, False, EXAMPLES.get(name)))
+        self.plain = Model(layer, edges, True, EXAMPLES.get(name))
         shapes = (edges.nodes, WIDTH), (len(edges.type), EDGE_DIM)
         self.inputs = [torch.randn(shape).to(backend.device, dtype) for shape in shapes]
         with torch.no_grad():

@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import resrgat_fast as rf
 
-# scatter_softmax takes no prepared graph, and so reads its ids to check them.
-PREPARED = [name for name in PUBLIC | DROPOUT if name != "scatter_softmax"]
+# What takes no prepared graph reads its ids to check them.
+PREPARED = [name for name, case in (PUBLIC | DROPOUT).items() if case(2, 1).prepares]
 
 
 class NoHostReads(TorchDispatchMode):

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from cases import TOLERANCE, assert_close, each, on
-from module_cases import LAYERS, LINEARS, Twins, paths
+from module_cases import LAYERS, LINEARS, WITH_LINEARS, Twins, paths
 from torch import distributed, nn
 
 
@@ -26,7 +26,7 @@ def with_lora(name, backend, **options):
 
 
 @on("cpu")
-@each(LAYERS)
+@each(WITH_LINEARS)
 @pytest.mark.parametrize(
     "options", [{}, {"use_dora": True}, {"use_rslora": True, "lora_bias": True}], ids=str
 )
@@ -44,7 +44,7 @@ def test_lora_adapters_train(backend, name, options):
 
 @pytest.mark.parametrize(
     "backend, name",
-    [*(("cpu", name) for name in LAYERS), ("triton", "ResRGATConv"), ("triton", "SGRU")],
+    [*(("cpu", name) for name in WITH_LINEARS), ("triton", "ResRGATConv"), ("triton", "SGRU")],
     indirect=["backend"],
 )
 def test_lora_is_disabled_and_merged(backend, name):
@@ -79,7 +79,7 @@ def test_loras_own_dropout(backend, name):
 
 
 @on("cpu")
-@each(LAYERS)
+@each(WITH_LINEARS)
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 def test_dynamic_quantisation(backend, name):
     twins = Twins(name, backend, torch.float32, torch_linears=True)

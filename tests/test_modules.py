@@ -6,7 +6,19 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from cases import assert_close, each, on, random_edges
-from module_cases import HEADS, LAYERS, LINEARS, OURS, STOCK, WIDTH, Twins, paths
+from module_cases import (
+    ATTENDING,
+    EXAMPLES,
+    HEADS,
+    LAYERS,
+    LINEARS,
+    OURS,
+    STOCK,
+    WIDTH,
+    WITH_LINEARS,
+    Twins,
+    paths,
+)
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parametrizations, prune
@@ -74,7 +86,7 @@ def edit_one_by_one(name, backend, kinds, change):
 
 
 @on("cpu")
-@each(LAYERS)
+@each(WITH_LINEARS)
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edited_linear_layer(backend, name, edit):
     edit_one_by_one(name, backend, LINEARS, EDITS[edit])
@@ -87,7 +99,7 @@ def test_an_edited_norm(backend, name, edit):
     edit_one_by_one(name, backend, [nn.LayerNorm], NORM_EDITS[edit])
 
 
-@each(LAYERS)
+@each(WITH_LINEARS)
 def test_a_hook_on_every_module(backend, name):
     twins = Twins(name, backend)
     twins.edit_modules(paths(twins.ours, [*LINEARS, nn.LayerNorm]), EDITS["hook"])
@@ -95,7 +107,7 @@ def test_a_hook_on_every_module(backend, name):
 
 
 @on("cpu")
-@each(LAYERS)
+@each(WITH_LINEARS)
 def test_a_global_hook_and_its_removal(backend, name):
     def hook(module, inputs, out):
         return out.tanh() if isinstance(module, (*LINEARS, nn.LayerNorm)) else None
@@ -107,7 +119,7 @@ def test_a_global_hook_and_its_removal(backend, name):
 
 
 @on("cpu")
-@each(LAYERS)
+@each(WITH_LINEARS)
 def test_a_forward_that_is_replaced_on_the_class(backend, name, monkeypatch):
     twins = Twins(name, backend)
     for kind in LINEARS:
@@ -116,7 +128,7 @@ def test_a_forward_that_is_replaced_on_the_class(backend, name, monkeypatch):
 
 
 @on("cpu")
-@each(LAYERS)
+@each(WITH_LINEARS)
 @pytest.mark.parametrize("edit", REWEIGH)
 def test_a_computed_weight_through_steps_a_checkpoint_and_double(backend, name, edit):
     """PyG's own `Linear` cannot load its checkpoint once it is pruned."""
@@ -134,7 +146,7 @@ def test_a_computed_weight_through_steps_a_checkpoint_and_double(backend, name, 
 
 
 @on("cpu")
-@each(name for name in LAYERS if name not in ("SGRU", "TransformerConv"))
+@each(name for name, build in LAYERS.items() if [*build().parameters(recurse=False)])
 def test_the_layers_own_parameters_are_pruned(backend, name):
     def change(model):
         for key, _ in list(model.layer.named_parameters(recurse=False)):
@@ -286,15 +298,21 @@ def test_an_edited_step_of_admpe(backend):
 
 @on("cpu")
 @each(STOCK)
-@pytest.mark.parametrize("options", [{}, {"aggr": "max"}], ids=["kernels", "falls_back"])
+@pytest.mark.parametrize(
+    "options", [{}, {"flow": "target_to_source"}], ids=["kernels", "falls_back"]
+)
 @pytest.mark.no_kernel
+@pytest.mark.filterwarnings("ignore:.*runs PyG's own code")
 def test_pygs_name_is_bound_to_our_class(backend, name, options, monkeypatch):
-    stock = getattr(pyg, name)(4, 3, **options)
+    example, edges = EXAMPLES[name], random_edges()
+    built = example.kind.example(*example[1:]) | options
+    stock = getattr(pyg, name)(**built)
     for module in (pyg, pyg.conv):
         monkeypatch.setattr(module, name, getattr(rf, name))
-    ours, x, edges = getattr(pyg, name)(4, 3, **options), torch.randn(6, 4), random_edges()
+    ours = getattr(pyg, name)(**built)
     ours.load_state_dict(stock.state_dict())
-    assert_close(ours(x, edges.index), stock(x, edges.index), 5e-5)
+    call = example.arguments(torch.randn(6, WIDTH), edges.index, edges.type, torch.randn(13, 3))
+    assert_close(ours(*call), stock(*call), 5e-5)
     assert bool(backend.launched) != bool(options)
     assert type(rf.accelerate(stock)) is type(ours)
 
@@ -308,7 +326,7 @@ def weights_and_their_gradient(model, inputs):
     return {"edge_index": edge_index, "alpha": alpha, "direct": direct, "retained": alpha.grad}
 
 
-@each(STOCK)
+@each(ATTENDING)
 def test_returned_weights_are_upstream_of_the_output(backend, name):
     twins = Twins(name, backend)
     ours, stock = (weights_and_their_gradient(m, twins.inputs) for m in (twins.ours, twins.plain))

@@ -5,17 +5,20 @@ import pickle
 
 import pytest
 import torch
-from cases import CASES, LAYERS, PUBLIC, TOLERANCE, Trial, assert_close, each, on
+from cases import CASES, LAYERS, PUBLIC, PYG_LAYERS, TOLERANCE, Trial, assert_close, each, on
 
 
 @each(PUBLIC)
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_with_half_features(backend, name, half):
-    """As after a `Linear`. The result has the features' dtype, but for PyG's GAT layers."""
+    """As after a `Linear`. The result has the features' dtype; a drop-in's has PyG's."""
     trial = Trial(name, backend.device, dtype=torch.float32)
     trial.features = [f.detach().to(half).requires_grad_() for f in trial.features]
-    found = trial.run(call=torch.autocast(backend.device.type, half)(trial.case.forward))
-    assert found["out"].dtype == (torch.float32 if name.startswith("GAT") else half)
+    mode = torch.autocast(backend.device.type, half)
+    found, dtype = trial.run(call=mode(trial.case.forward)), half
+    if name in PYG_LAYERS:
+        dtype = mode(trial.case.expected)(*trial.raw(), *trial.features).dtype
+    assert found["out"].dtype == dtype
     assert_close(found, trial.oracle(), TOLERANCE[half])
 
 

@@ -8,9 +8,10 @@ from cases import CASES, ON_EDGES, PUBLIC, RELATIONS, Trial, each, random_edges
 
 import resrgat_fast as rf
 
-pytestmark = pytest.mark.no_kernel
+pytestmark = [pytest.mark.no_kernel, pytest.mark.filterwarnings("ignore:.*runs PyG's own code")]
 
 ON_GRAPHS = [name for name in ON_EDGES if not name.endswith("softmax")]
+ON_ONE_GRAPH = [name for name in ON_GRAPHS if CASES[name](2, 1).prepares]
 TYPED = [name for name in PUBLIC if CASES[name](2, 1).typed]
 
 
@@ -27,7 +28,7 @@ def test_node_ids_out_of_range(backend, name, bad):
     for end in (0, 1) if name in ON_GRAPHS else (1,):
         trial = Trial(name, backend.device)
         trial.edge_index[end, 4] = bad
-        with refused(backend, rf"index holds the .*id {bad},"):
+        with refused(backend, rf"index.* holds the .*id {bad},"):
             trial.run()
 
 
@@ -41,7 +42,7 @@ def test_edge_types_out_of_range(backend, name, bad, form):
         trial.run(getattr(trial, form)())
 
 
-@each(ON_GRAPHS)
+@each(ON_ONE_GRAPH)
 def test_malformed_edge_index(backend, name):
     trial = Trial(name, backend.device)
     with refused(backend, r"edge_index must have shape \[2, E\], got \[13, 2\]"):
@@ -61,7 +62,7 @@ def test_edge_features_of_another_length(backend, name):
         trial.run()
 
 
-@each(name for name in ON_GRAPHS if "node" in CASES[name](2, 1).lines)
+@each(name for name in ON_ONE_GRAPH if "node" in CASES[name](2, 1).lines)
 def test_a_graph_of_another_size(backend, name):
     trial = Trial(name, backend.device)
     graph = trial.prepared()
@@ -98,10 +99,12 @@ def test_unexpected_or_missing_edge_data(backend):
         featured(x, index)
 
 
-@each(name for name in PUBLIC if not name.endswith("softmax"))
+@each(name for name in PUBLIC if not name.endswith(("softmax", "GINConv")))
 def test_mixed_dtypes_devices_and_widths(backend, name):
+    """What `GINConv` takes is up to the caller's module. PyG promotes an `edge_weight`."""
     trial = Trial(name, backend.device)
     at = max(i for i, kind in enumerate(trial.case.lines) if kind != "size")
+    at = 0 if name == "GCNConv" else at
 
     def run(change):
         trial.run(features=[change(f) if i == at else f for i, f in enumerate(trial.features)])

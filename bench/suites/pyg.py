@@ -36,6 +36,15 @@ def examples(work: Workload) -> Iterator[tuple[str, Example]]:
             yield f"{kind.__name__}-wide", bare._replace(edge_dim=work.width)
 
 
+def features(work: Workload, example: Example) -> Tensor | None:
+    """A few edge features are data. Many come from an encoder, and so need a gradient."""
+    if example.attr_width is None:
+        return None
+    return work.random(work.num_edges, example.attr_width).requires_grad_(
+        example.edge_dim != NARROW
+    )
+
+
 def layers(load: Loader, name: str) -> Iterator[Case]:
     work = load(name)
     for case, example in examples(work):
@@ -53,10 +62,7 @@ def _used(layer: Any, arguments: tuple[Any, ...]) -> list[str]:
 def _case(work: Workload, name: str, example: Example) -> Case:
     theirs, ours = example.stock().to(work.device), example.ours().to(work.device)
     ours.load_state_dict(theirs.state_dict())
-    x, attr = work.random(work.num_nodes, work.width), None
-    if example.attr_width is not None:  # few features are data, and many come from an encoder
-        attr = work.random(work.num_edges, example.attr_width)
-        attr.requires_grad_(example.attr_width != NARROW)
+    x, attr = work.random(work.num_nodes, work.width), features(work, example)
     raw = example.arguments(x, work.edge_index, work.edge_type, attr)
     names = _used(theirs, raw) if example.typed else list(dict(theirs.named_parameters()))
     inputs = [x] if attr is None or not attr.requires_grad else [x, attr]

@@ -1,0 +1,32 @@
+"""What the layers share that sum, or average, a line for each source."""
+
+import torch_geometric.nn as pyg
+from torch import Tensor
+
+from ...core.layout import PER_SOURCE
+from ...core.precision import autocasting
+from ...core.private import child
+from ...graph import Graph
+from ...ops.aggregate import weighted_sum
+from ...reference.aggregate import MEAN, SUM, WeightedSum
+from .base import DropIn
+from .paths import Reason, Removable
+
+
+class SummingDropIn(DropIn):
+    edge_data: tuple[str, ...] = ()  # type: ignore[misc]
+    matrix_values = "edge_weight"
+
+    def sum_sources(self, values: Tensor, weight: Tensor | None, graph: Graph) -> Tensor:
+        norm = MEAN if type(child(self, "aggr_module")) is pyg.MeanAggregation else SUM
+        view, weight = graph.view.reading(PER_SOURCE), None if weight is None else weight[:, None]
+        return weighted_sum(WeightedSum(values, weight, graph.buffer, view, norm))[0]
+
+
+def why_promoted(name: str, tensor: object, x: Tensor) -> Reason:
+    """PyG lets a tensor that meets no weight have any dtype, and promotes the result."""
+    if not isinstance(tensor, Tensor) or tensor.dtype is x.dtype:
+        return None
+    if autocasting(x.device) and tensor.is_floating_point() and tensor.dtype.itemsize <= 4:
+        return None
+    return Removable(f"{name} is {tensor.dtype}, but x is {x.dtype}", "give both one dtype")
