@@ -15,14 +15,15 @@ from typing import Any
 import torch
 
 import resrgat_fast as rf
-from bench import host_steps
-from bench.workloads import Loader, Workload
 from resrgat_fast.nn.pyg_layers import DROP_INS
 from resrgat_fast.plain import PlainResRGAT
 
+from . import host_steps
+from .workloads import Loader, Workload
+
 HOST = "Estimated host time, in microseconds, for four layers on a tiny graph"
 DEVICE = "Estimated device time on an H100, in microseconds, for one layer on a prepared graph"
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 
 Rows = list[dict[str, Any]]
 

@@ -1,168 +1,164 @@
-"""Attention's walk over each target's edges: the forward pass, and the first step of backward.
-
-Tiles are `[targets, heads, channels]`. `PROJECTED` forms no key: `<q^h, (W k)^h>` is
-`<W_h^T q^h, k>`, so each head gets a *wide* query that meets the whole of `k`. That of head `h`
-and target `v` is line `h * targets + v`.
-"""
+"""Attention's one walk over each target's edges: the forward pass, and half of backward."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from .attention_terms import keys_of, load_parts, score_of, store_parts, values_of
 from .dropout import drop
-from .edges import Edge, count_incoming, incoming_edge
+from .edges import first_edge, stored_edge
 from .online import base_of, inverse_of, raise_peak
-from .segments import Span, own_span
-from .tiles import load, program_columns, program_lines, store, zeros
+from .segments import own_span
+from .slices import Tile, added, column_of, inner, load_slice, scaled, store_slice, tile_of
+from .tiles import load, program_lines, store, zeros
+
+SCALARS = 4  # columns of the scratch, before the chunks
+_SCALARS = tl.constexpr(SCALARS)
 
 
-class Channels(NamedTuple):
-    """Where a tile's channels lie in a line, and which of them exist."""
+class _Sums(NamedTuple):
+    """Over some edges, each with the weight `exp(score - peak)`."""
 
-    at: tl.tensor
-    mask: tl.tensor
-
-
-@triton.jit
-def head_channels(
-    head: tl.tensor, HEADS: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr
-) -> Channels:
-    channel = tl.arange(0, BLOCK)[None, None, :]
-    return Channels(head * CHANNELS + channel, (head < HEADS) & (channel < CHANNELS))
-
-
-@triton.jit
-def own_tile(op: tl.tuple) -> tuple[Span, tl.tensor]:
-    """This program's targets and heads."""
-    span = own_span(op, op.graph.target_ptr, program_lines(op.lines)[:, None, None])
-    return span, program_columns(op.head_block)[None, :, None]
+    peak: tl.tensor
+    total: tl.tensor  # of the weights
+    terms: (
+        tl.tuple
+    )  # of the values. In backward: of the score's slopes, then any wide or narrow values
+    # Backward alone:
+    inverse: tl.tensor  # of `total`
+    d_alpha: tl.tensor
+    spread: tl.tuple  # of `(d_alpha - its mean) * (slopes - their mean)`
 
 
 @triton.jit
-def message(op: tl.tuple, edge: Edge, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """The edge's line of `key`, after dropout and with its residual."""
-    key = load(op.key, edge.line, column, edge.live & mask)
-    if op.residual is not None:
-        key = drop(key, op.seed, op.message_mask, edge.id, column)
-        key += load(op.residual, edge.source, column, edge.live & mask)
-    return key
+def _join(op: tl.tuple, sums: _Sums, other: _Sums) -> _Sums:
+    """Adds an edge or a piece. `other` has means in place of sums, and an edge has no spread.
 
-
-@triton.jit
-def head_key(op: tl.tuple, edge: Edge, channels: Channels) -> tl.tensor:
-    """What meets a head's own slice of the query. For `PROJECTED` that is the edge's part alone."""
-    if op.projected:
-        key = load(op.edge_key, edge.table, channels.at, edge.live & channels.mask)
-    else:
-        key = message(op, edge, channels.at, channels.mask)
-        if op.edge_key is not None:
-            key += load(op.edge_key, edge.table, channels.at, edge.live & channels.mask)
-    return key
-
-
-@triton.jit
-def leaky(through: tl.tensor, sign: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
-    return tl.where(sign > 0, through, through * SLOPE)
-
-
-@triton.jit
-def weighted(op: tl.tuple, terms: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Times GATv2's vector. GAT has none."""
-    if op.score_weight is not None:
-        terms *= load(op.score_weight, 0, column, mask)
-    return terms
-
-
-@triton.jit
-def _value(op: tl.tuple, edge: Edge, channels: Channels) -> tl.tensor:
-    if op.value is None:
-        value = message(op, edge, channels.at, channels.mask)
-    else:
-        value = load(op.value, edge.line, channels.at, edge.live & channels.mask)
-    if op.edge_in_value:
-        value += load(op.edge_key, edge.table, channels.at, edge.live & channels.mask)
-    return value
-
-
-@triton.jit
-def softmax_walk(
-    op: tl.tuple, span: Span, head: tl.tensor, outs: Channels
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The scores' peak, the sum of `w = exp(score - peak)`, and that of `w * dropout(value)`.
-
-    With `op.grad`, `d_alpha = <grad, value>` stands for the value.
+    The spread is updated as Welford updates a covariance, so a large mean cancels nothing.
     """
-    keys = head_channels(head, op.heads, op.key_channels, op.key_block)
-    values = head_channels(head, op.heads, op.value_channels, op.value_block)
-    query = load(op.query, span.segment, keys.at, span.live & keys.mask)
-    if op.projected:
-        wide, real = tl.arange(0, op.wide_block)[None, None, :], span.live & (head < op.heads)
-        wide_query = load(op.wide_query, head * op.segments + span.segment, wide, real)
-    if op.additive:
-        score_weight = weighted(op, zeros(keys.at.shape, op.query) + 1, keys.at, keys.mask)
-    if op.grad is not None:
-        grad = load(op.grad, span.segment, values.at, span.live & values.mask)
+    peak, factor, weight = raise_peak(sums.peak, other.peak)
+    weight *= other.total
+    before = sums.total * factor
+    terms = added(scaled(sums.terms, factor), scaled(other.terms, weight))
+    inverse, d_alpha, spread = sums.inverse, sums.d_alpha, sums.spread
+    if op.backward:
+        inverse = inverse_of(before + weight)
+        gap = (other.d_alpha - d_alpha * sums.inverse) * (weight * before * inverse)
+        gaps = added(other.terms[: op.slopes], scaled(sums.terms[: op.slopes], -sums.inverse))
+        spread = added(scaled(spread, factor), scaled(gaps, gap))
+        spread = added(spread, scaled(other.spread, weight))
+        d_alpha = d_alpha * factor + other.d_alpha * weight
+    return _Sums(peak, before + weight, terms, inverse, d_alpha, spread)
 
-    total = zeros((op.lines, op.head_block, 1), op.query)
-    peak = total - float("inf")
-    out = zeros((op.lines, op.head_block, outs.at.shape[2]), op.query)
-    count = count_incoming(op, span)
-    for step in range(tl.max(count)):
-        edge = incoming_edge(op, span, count, step)
-        if op.additive:
-            joined = query + head_key(op, edge, keys)
-            score = tl.sum(score_weight * leaky(joined, joined, op.slope), 2, keep_dims=True)
-        elif op.projected:
-            key = message(op, edge, wide, True)
-            score = tl.sum(wide_query * key, 2, keep_dims=True)
-            if op.edge_key is not None:
-                score += tl.sum(query * head_key(op, edge, keys), 2, keep_dims=True)
-            score *= op.scale
-        else:
-            score = tl.sum(query * head_key(op, edge, keys), 2, keep_dims=True) * op.scale
-        score = tl.where(edge.live, score, float("-inf"))
-        store(op.scores, edge.id, head, edge.exists, score)
 
-        value = _value(op, edge, values)
-        if op.grad is not None:
-            value = tl.where(edge.live, tl.sum(grad * value, 2, keep_dims=True), 0.0)
-        value = drop(value, op.seed, op.weight_mask, edge.id, head)
-        if op.grad_weights is not None:
-            value += load(op.grad_weights, edge.id, head, edge.live)
-        store(op.d_alpha, edge.id, head, edge.exists, value)
-        peak, factor, weight = raise_peak(peak, score)
-        total = total * factor + weight
-        out = out * factor + weight * value
-    return peak, total, out
+@triton.jit
+def _save(op: tl.tuple, line: tl.tensor, tile: Tile, live: tl.tensor, means: _Sums) -> None:
+    store(op.scratch, line, 0, live, means.peak)
+    store(op.scratch, line, 1, live, means.total)
+    store(op.scratch, line, 2, live, means.d_alpha)
+    chunks = means.terms + means.spread
+    for chunk in tl.static_range(len(chunks)):
+        column = _SCALARS + column_of(tile, chunk)
+        store(op.scratch, line, column, live, chunks[chunk])
+
+
+@triton.jit
+def _restore(op: tl.tuple, line: tl.tensor, tile: Tile, live: tl.tensor, like: _Sums) -> _Sums:
+    chunks = ()
+    for chunk in tl.static_range(len(like.terms) + len(like.spread)):
+        chunks += (load(op.scratch, line, _SCALARS + column_of(tile, chunk), live),)
+    peak = tl.where(live, load(op.scratch, line, 0, live), float("-inf"))
+    total, d_alpha = load(op.scratch, line, 1, live), load(op.scratch, line, 2, live)
+    count: tl.constexpr = len(like.terms)
+    return _Sums(peak, total, chunks[:count], total, d_alpha, chunks[count:])
 
 
 @triton.jit
 def attend(op: tl.tuple) -> None:
-    """`out = sum(alpha * dropout(value))`, or with `op.grad`, `sum(alpha * d_alpha)`.
+    """`out = sum of dropout(alpha) value`, where `alpha = softmax(score)` over a target's edges.
 
-    A line of the scratch holds a piece's peaks, then its sums of weights, then its sums.
+    In backward, `d_alpha = dropout(<grad, value>)` and `d_score = alpha (d_alpha - mean)`, the
+    mean being `sum of alpha d_alpha`. So `d_query = sum of d_score dscore/dquery` is a covariance
+    under `alpha`, which one walk finds. It leaves each edge's score and `d_alpha` in `op.terms`,
+    and each target's peak, `1 / sum` and mean, from which `attention_by_line` has `d_score`.
     """
-    span, head = own_tile(op)
-    if op.grad is None:
-        outs = head_channels(head, op.heads, op.value_channels, op.value_block)
-    else:
-        outs = Channels(head, head < op.heads)
-    peak, total, out = softmax_walk(op, span, head, outs)
-    real, out_at = head < op.heads, 2 * op.heads + outs.at
+    worker = program_lines(op.lines)[:, None]
+    span, head = (
+        own_span(op, op.graph.target_ptr, worker // op.heads),
+        (worker % op.heads).to(tl.int32),
+    )
+    target, keys, values = (
+        span.segment,
+        tile_of(op, head, op.key_block),
+        tile_of(op, head, op.block),
+    )
+    query = load_parts(op, (op.query, op.wide_query, op.narrow_query), target, keys, span.live)
+    grad = load_parts(op, (op.grad, op.wide_grad, op.narrow_grad), target, values, span.live)
+    weight = load_slice(op, op.score_weight, 0, keys, span.live)
+
+    zero, nothing = zeros((op.lines, 1), op.key), ()
+    summed = keys if op.backward else values
+    for _ in tl.static_range(op.slopes + op.sums):
+        nothing += (zeros((op.lines, summed.channel.shape[1]), op.key),)
+    sums = _Sums(zero - float("inf"), zero, nothing, zero, zero, nothing[: op.slopes])
+
+    own = span.live & (target < (0 if op.tail else op.graph.num_self))
+    node, start = target.to(tl.int32), span.start.to(tl.int32)
+    count, following = span.length + own.to(tl.int32), start + 1 - own.to(tl.int32)
+    edge = first_edge(op, node, own, stored_edge(op, start, span.length > 0))
+    for step in range(tl.max(count)):
+        # The next ids are on their way while this edge's lines are.
+        upcoming = stored_edge(op, following + step, step + 1 < count)
+        exists = step < count
+        live = exists
+        if op.drop_loops:
+            live &= (edge.source != node) | (edge.slot >= op.graph.num_edges)
+        score, slopes = score_of(op, query, weight, keys_of(op, edge, keys, live))
+        score, value = tl.where(live, score, float("-inf")), values_of(op, edge, values, live)
+        if op.weight_mask is not None:
+            value = scaled(value, drop(zero + 1, op.seed, op.weight_mask, edge.id, head))
+        d_alpha = zero
+        if op.backward:
+            d_alpha = inner(grad, value)
+            if op.grad_weights is not None:
+                d_alpha += load(op.grad_weights, edge.id, head, live)
+            d_alpha = tl.where(live, d_alpha, 0.0)
+            value = slopes + value[len(value) - op.sums :]
+            place = edge.id if op.per_edge else edge.slot
+            store(op.terms, place, head, exists, score)
+            store(op.terms, place, op.heads + head, exists, d_alpha)
+        store(op.scores, edge.id, head, exists, score)
+        sums, edge = _join(op, sums, _Sums(score, zero + 1, value, zero, d_alpha, ())), upcoming
+
+    if op.scratch is not None and not op.tail:
+        for step in range(tl.max(span.pieces)):
+            line = (span.first_piece + step) * op.heads + head
+            sums = _join(op, sums, _restore(op, line, summed, step < span.pieces, sums))
+    inverse = inverse_of(sums.total)
+    terms, spread = scaled(sums.terms, inverse), scaled(sums.spread, inverse)
     if op.tail:
-        store(op.scratch, span.item, head, span.live & real, peak)
-        store(op.scratch, span.item, op.heads + head, span.live & real, total)
-        store(op.scratch, span.item, out_at, span.live & outs.mask, out)
+        means = _Sums(sums.peak, sums.total, terms, inverse, sums.d_alpha * inverse, spread)
+        _save(op, worker, summed, span.live, means)
     else:
-        if op.scratch is not None:
-            for step in range(tl.max(span.pieces)):
-                at, live = span.first_piece + step, step < span.pieces
-                other = tl.where(live, load(op.scratch, at, head, live & real), float("-inf"))
-                peak, factor, weight = raise_peak(peak, other)
-                total = total * factor + weight * load(op.scratch, at, op.heads + head, live & real)
-                out = out * factor + weight * load(op.scratch, at, out_at, live & outs.mask)
-        inverse = inverse_of(total)
-        store(op.out, span.item, outs.at, span.live & outs.mask, out * inverse)
-        store(op.peak, span.item, head, span.live, base_of(peak))
-        store(op.inverse_sum, span.item, head, span.live, inverse)
+        store(op.peak, target, head, span.live, base_of(sums.peak))
+        store(op.inverse_sum, target, head, span.live, inverse)
+        store(op.mean, target, head, span.live, sums.d_alpha * inverse)
+        store_parts(
+            op, (op.out, op.wide_out, op.narrow_out), target, values, span.live, terms[op.slopes :]
+        )
+        if op.backward:
+            d_query = scaled(spread, op.scale)
+            if op.score_weight is not None:
+                d_query = ()
+                for chunk in tl.static_range(len(weight)):
+                    d_query += (spread[chunk] * weight[chunk],)
+                store_slice(op, op.shares, target, keys, span.live, spread[len(weight) :])
+            store_parts(
+                op,
+                (op.d_query, op.wide_d_query, op.narrow_d_query),
+                target,
+                keys,
+                span.live,
+                d_query,
+            )

@@ -6,17 +6,16 @@ import triton
 import triton.language as tl
 
 from ..core.layout import PER_EDGE, PER_ROW
-from .segments import Span
-from .tiles import lookup
 
 
 class Edge(NamedTuple):
+    """The compiler drops the loads of the fields that a kernel does not read."""
+
+    slot: tl.tensor  # for a self edge, its id
     id: tl.tensor
     source: tl.tensor
     line: tl.tensor  # of the key and the value
     table: tl.tensor
-    exists: tl.tensor
-    live: tl.tensor  # and is no dropped loop
 
 
 def reading(lines: int, drop_loops: int = 0) -> dict[str, Any]:
@@ -25,30 +24,31 @@ def reading(lines: int, drop_loops: int = 0) -> dict[str, Any]:
 
 
 @triton.jit
-def count_incoming(op: tl.tuple, span: Span) -> tl.tensor:
-    """A target's self edge follows the stored edges of its head."""
-    count = span.length
-    if not op.tail:
-        count += (span.live & (span.segment < op.graph.num_self)).to(tl.int32)
-    return count
+def stored_edge(op: tl.tuple, slot: tl.tensor, exists: tl.tensor) -> Edge:
+    graph = op.graph
+    edge = tl.load(graph.edge_of_slot + slot, exists, 0)
+    source = tl.load(graph.source_of_slot + slot, exists, 0)
+    if op.per_row:
+        line = tl.load(graph.row_of_slot + slot, exists, 0)
+        table = tl.load(graph.type_of_row + line, exists, 0)
+    else:
+        line, table = edge if op.per_edge else source, edge
+    return Edge(slot, edge, source, line, table)
 
 
 @triton.jit
-def incoming_edge(op: tl.tuple, span: Span, count: tl.tensor, step: tl.tensor) -> Edge:
-    """The edge that each target of a tile has at `step`."""
-    graph = op.graph
-    stored, slot, target = step < span.length, span.start + step, span.segment
-    edge = tl.where(stored, lookup(graph.edge_of_slot, slot, stored), target + graph.num_edges)
-    source = lookup(graph.source_of_slot, slot, stored)
-    exists = step < count
-    live = exists
-    if op.drop_loops:
-        live &= ~(stored & (source == target))
-    source = tl.where(stored, source, target + graph.self_offset)
+def first_edge(op: tl.tuple, target: tl.tensor, own: tl.tensor, stored: Edge) -> Edge:
+    """The target's self edge where it has its `own`, else `stored`."""
+    graph, last = op.graph, tl.cast(op.last_table, tl.int32)
+    edge, source = target + graph.num_edges, target + graph.self_offset
     if op.per_row:
-        line = tl.where(stored, lookup(graph.row_of_slot, slot, stored), target + graph.num_rows)
-        table = tl.where(stored, lookup(graph.type_of_row, line, stored), op.last_table)
+        line, table = target + graph.num_rows, last
     else:
-        line = edge if op.per_edge else source
-        table = tl.minimum(edge, op.last_table)
-    return Edge(edge, source, line, table, exists, live)
+        line, table = edge if op.per_edge else source, tl.minimum(edge, last)
+    return Edge(
+        tl.where(own, edge, stored.slot),
+        tl.where(own, edge, stored.id),
+        tl.where(own, source, stored.source),
+        tl.where(own, line, stored.line),
+        tl.where(own, table, stored.table),
+    )

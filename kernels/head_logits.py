@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..core.layout import Gradients
 from ..reference.head_logits import HeadLogits
-from .attention_walk import head_channels
 from .launch import Launch, plan
 from .message_sums import MessageSums, share_sums
 from .tiles import (
@@ -29,13 +28,20 @@ _LINES_PER_SHARE = 32  # at least, for each program's share of the vectors' grad
 
 
 @triton.jit
+def _channels(op: tl.tuple, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where a tile's channels lie in a line, and which of them exist."""
+    channel = tl.arange(0, op.channel_block)[None, None, :]
+    return head * op.channels + channel, (head < op.heads) & (channel < op.channels)
+
+
+@triton.jit
 def _head_logits(op: tl.tuple) -> None:
     """`logit^h = <x^h, vector^h>`, for each of the two vectors."""
     line, head = (
         program_lines(op.lines)[:, None, None],
         program_columns(op.head_block)[None, :, None],
     )
-    at, mask = head_channels(head, op.heads, op.channels, op.channel_block)
+    at, mask = _channels(op, head)
     x = load(op.x, line, at, (line < op.size) & mask)
     logits = tl.sum(x * load(op.first, 0, at, mask), 2, keep_dims=True)
     store(op.first_logits, line, head, line < op.size, logits)
@@ -48,7 +54,7 @@ def _head_logits(op: tl.tuple) -> None:
 def _head_logits_backward(op: tl.tuple) -> None:
     """`d_x^h = sum of d_logit^h vector^h`, and a program's share of `sum of d_logit^h x^h`."""
     program, head = tl.program_id(0).to(tl.int64), program_columns(op.head_block)[None, :, None]
-    at, mask = head_channels(head, op.heads, op.channels, op.channel_block)
+    at, mask = _channels(op, head)
     d_first = zeros((op.lines, op.head_block, op.channel_block), op.x)
     d_second = d_first
     for step in range(op.steps):

@@ -6,159 +6,221 @@ import torch
 from torch import Tensor
 
 from ..core.layout import PER_EDGE, PER_ROW, Gradients
-from ..core.precision import accumulator, cast, sum_into
+from ..core.precision import accumulator, cast, linear_into, product_into, sum_into
 from ..reference.dropout import ATTENTION_STREAM, MESSAGE_STREAM
 from ..reference.segment_attention import ADDITIVE, PROJECTED, Attention
-from .attention_gradients import attention_by_line, attention_by_target
-from .attention_walk import attend
+from .attention_by_line import attention_by_line
+from .attention_walk import SCALARS, attend
 from .dropout import mask_of
 from .edges import reading
+from .head_products import batch_product_into, by_head, to_part, weight_by_head
 from .launch import Columns, Tensors, plan
 from .message_sums import NO_SUM, Layout, MessageSums, own_lines
-from .segments import Split, Walk, scratch_for, split
-from .tiles import block, cdiv, options, tile_lines, tile_size, warps
+from .segments import Walk, scratch_for, split
+from .slices import Tiling, tiling
+from .tiles import cdiv, options
 
-_UNSPLIT: Tensors = (None, None, None, None)  # no statistics by target, and no scratch
+_Pair = tuple[Any, Any]  # of the wide part and the narrow part; None where there is none
+_NEITHER: _Pair = (None, None)
+
+
+class _Shape(NamedTuple):
+    """All that a plan depends on."""
+
+    score: int
+    heads: int
+    width: int
+    value_width: int
+    features: int  # of a narrow table, else 0
+    table: bool  # whether there is one of full width
+    score_weight: bool
+    wide_values: bool
+    edge_in_value: bool
+    strides: tuple[int, ...]  # of the query, the key and the value, and then of their gradients
+    lines: int
+    drop_loops: int
+    dtype: torch.dtype
+    scale: float
+    slope: float
+    dropout: float
+    message_dropout: float
+
+
+class _Walk(NamedTuple):
+    launch: Walk
+    scratch: int  # its width
 
 
 class _Plan(NamedTuple):
-    forward: Walk
-    statistics: Walk
-    by_target: Walk
-    by_line: Walk
-    line_scratch: int  # its width
+    forward: _Walk
+    by_target: _Walk
+    by_line: _Walk
     sums: MessageSums
+    stretch: int  # keeps the scratch, which has a line for each head, in proportion to the edges
 
 
 @plan
-def _plan(
-    score: int,
-    heads: int,
-    width: int,
-    value_width: int,
-    strides: tuple[int, ...],
-    lines: int,
-    drop_loops: int,
-    dtype: torch.dtype,
-    scale: float,
-    slope: float,
-    edge_in_value: bool,
-    dropout: float,
-    message_dropout: float,
-) -> _Plan:
-    """The strides are those of the query, the key and the value, and then of their gradients."""
-    inputs: dict[str, int | Columns] = {
-        "query": Columns(width, strides[0]),
+def _plan(shape: _Shape) -> _Plan:
+    heads, width, features, strides = shape.heads, shape.width, shape.features, shape.strides
+    projected, additive = shape.score == PROJECTED, shape.score == ADDITIVE
+    logits = additive and not shape.score_weight  # GAT's keys: one number for each head
+    constants: dict[str, Any] = {
+        **reading(shape.lines, shape.drop_loops),
+        **{name: getattr(shape, name) for name in ("scale", "slope", "wide_values", "value_width")},
+        "additive": additive,
+        "projected": projected,
+        "edge_in_value": shape.edge_in_value,
+        "weight_mask": mask_of(shape.dropout, ATTENTION_STREAM),
+        "message_mask": mask_of(shape.message_dropout, MESSAGE_STREAM),
+    }
+
+    def parts(name: str, sliced: int | Columns) -> dict[str, int | Columns]:
+        return {name: sliced, f"wide_{name}": width, f"narrow_{name}": features}
+
+    common: dict[str, int | Columns] = {
         "key": Columns(width, strides[1]),
-        "value": Columns(value_width, strides[2]),
+        "value": Columns(shape.value_width, strides[2]),
         "edge_key": width,
+        "features": features,
         "residual": width,
         "score_weight": width,
-        "wide_query": width,
-        "grad": value_width,
-    }
-    constants: dict[str, Any] = {
-        **reading(lines, drop_loops),
-        "additive": score == ADDITIVE,
-        "projected": score == PROJECTED,
-        "heads": heads,
-        "key_channels": width // heads,
-        "value_channels": value_width // heads,
-        "scale": scale,
-        "slope": slope,
-        "edge_in_value": edge_in_value,
-        "weight_mask": mask_of(dropout, ATTENTION_STREAM),
-        "message_mask": mask_of(message_dropout, MESSAGE_STREAM),
+        **parts("query", Columns(width, strides[0])),
+        **parts("grad", shape.value_width),
+        "terms": 2 * heads,
     }
 
-    spans = width // heads, value_width // heads, width if score == PROJECTED else 1
-    blocks = [block(span) for span in spans]
-    head_block = block(heads, max(1, tile_size(dtype) // max(blocks)))
-    # Without wide queries, several tensors fill the largest block.
-    elements = head_block * max(2 * blocks[0], 2 * blocks[1], blocks[2])
-    # Channels that are read one by one each take an address of their own.
-    unaligned = any(span > 1 and span % 4 for span in spans)
-    tile = tile_lines(elements * (1 + unaligned), dtype), cdiv(heads, head_block)
-    names = "head_block", "key_block", "value_block", "wide_block"
-    tiled = constants | dict(zip(names, (head_block, *blocks), strict=True))
+    def statistics(stride: int) -> dict[str, int | Columns]:
+        names = enumerate(("peak", "inverse_sum", "mean"))
+        return {name: Columns(heads, stride, at * heads % stride) for at, name in names}
 
-    def walk(kernel: Any, backward: bool, scratch: int, **others: int | Columns) -> Walk:
-        out, stride = (heads, 2 * heads) if backward else (value_width, heads)
-        by_edge = {"scores": Columns(heads, stride), "d_alpha": Columns(heads, stride, heads)}
-        by_target = {"peak": heads, "inverse_sum": heads, "out": out}
-        matrices = {**inputs, "grad_weights": heads, **by_edge, **by_target}
-        matrices |= {"scratch": scratch, **others}
-        names: Any = matrices, ["seed"], ["last_table"], tiled
-        return Walk(kernel, *tile, *names, **options(warps(elements, dtype)))
+    def tiled(tiles: Tiling) -> dict[str, Any]:
+        return {**constants, **tiles._asdict(), "key_block": 1 if logits else tiles.block}
 
-    summed = width + (heads * width if score == PROJECTED else width)
-    sums = {"terms": 2 * heads, "d_query": Columns(width, strides[3]), "to_weight": width}
-    keys, values = block(width, 128), block(value_width, 128)
-    by_line = Walk(
-        attention_by_line,
-        tile_lines(2 * max(keys, values), dtype),
-        max(cdiv(width, keys), cdiv(value_width, values)),
-        {
-            **inputs,
-            "terms": 2 * heads,
-            "d_key": Columns(width, strides[4]),
-            **dict.fromkeys(("to_residual", "to_edge_key", "own_edge_key"), width),
-            "d_value": Columns(value_width, strides[5]),
-            "scratch": 3 * width + value_width,
-        },
-        ["seed"],
-        ["listed", "first_self", "own_lines", "targets"],
-        constants | {"key_block": keys, "value_block": values},
-        **options(),
-    )
-    whole = Layout(Columns(width, width), width)
-    return _Plan(
-        walk(attend, False, 2 * heads + value_width),
-        walk(attend, True, 3 * heads),
-        walk(attention_by_target, True, summed, **sums),  # type: ignore[arg-type]
-        by_line,
-        3 * width + value_width,
-        MessageSums(lines, accumulator(dtype), source=whole, table=whole),
-    )
+    # The widths of the three parts.
+    keys = width * (shape.table or not projected), width * projected, features
+    wide, narrow = width * shape.wide_values, features * shape.edge_in_value
+    values = shape.value_width * (not wide), wide, narrow
+    tiles = tiling(heads, shape.dtype, *[keys, values][logits:])
+
+    def over_targets(backward: bool, slopes: int, sums: int) -> _Walk:
+        scratch = SCALARS + (2 * slopes + sums) * (1 if logits and backward else tiles.block)
+        matrices = common | statistics(3 * heads if backward else heads)
+        matrices |= parts("out", shape.value_width) | parts("d_query", Columns(width, strides[3]))
+        matrices |= {"shares": width, "grad_weights": heads, "scores": heads, "scratch": scratch}
+        fixed = tiled(tiles) | {"backward": backward, "slopes": slopes, "sums": sums}
+        names = matrices, ["seed"], ["last_table"], fixed
+        return _Walk(Walk(attend, tiles.lines, 1, *names, heads, **options(tiles.warps)), scratch)
+
+    slopes = 1 if logits else tiles.chunks(*keys) * (1 + shape.score_weight)
+    forward = over_targets(False, 0, tiles.chunks(*values))
+    by_target = over_targets(True, slopes, tiles.chunks(0, wide, narrow))
+
+    sliced = [(width,), (shape.value_width,)][logits:]
+    tiles = tiling(heads, shape.dtype, *sliced, apart=True)
+    chunks = max(tiles.chunks(*widths) for widths in sliced)
+    count, table = max(heads * chunks, cdiv(features, tiles.block)), features or width
+    matrices = common | statistics(3 * heads)
+    matrices |= {"d_key": Columns(width, strides[4]), "to_residual": width}
+    matrices |= {"to_table": table, "own_table": table}
+    matrices |= {
+        "d_value": Columns(shape.value_width, strides[5]),
+        "scratch": 3 * count * tiles.block,
+    }
+    sizes = ["listed", "first_self", "own_lines", "targets"]
+    names = matrices, ["seed"], sizes, tiled(tiles) | {"parts": count, "chunks": chunks}
+    by_line = Walk(attention_by_line, tiles.lines, 1, *names, count, **options(1))
+    layouts = [Layout(Columns(size, size), size) for size in (width, table)]
+    sums = MessageSums(shape.lines, accumulator(shape.dtype), *layouts)
+    stretch = cdiv(heads, 4) if projected else 1
+    return _Plan(forward, by_target, _Walk(by_line, 3 * count * tiles.block), sums, stretch)
 
 
-def _start(inputs: Attention, into: Gradients) -> tuple[_Plan, Tensors, Any, Any]:
-    """The plan, and the matrices that each kernel starts with.
+class _Call(NamedTuple):
+    plan: _Plan
+    edges: Tensors  # the matrices that each kernel starts with
+    query: Tensor  # by head
+    parts: _Pair  # of the query
+    key_weights: _Pair  # by head, in the dtype of the products
+    value_weights: _Pair
 
-    For `PROJECTED` it forms the wide queries, and also returns the queries and `W` by head.
-    """
+
+def _start(inputs: Attention, into: Gradients) -> _Call:
     query, key, value, weight = inputs.query, inputs.key, inputs.value, inputs.weight
-    edge_key, view, heads, score = inputs.edge_key, inputs.view, inputs.heads, inputs.score
-    (targets, width), dtype, stride = query.shape, query.dtype, query.stride()[0]
+    heads, width, dtype, view = inputs.heads, query.shape[1], query.dtype, inputs.view
+    projected, narrow = inputs.score == PROJECTED, inputs.edge_weight is not None
+    table, features = (None, inputs.edge_key) if narrow else (inputs.edge_key, None)
+    score_weight = None if projected else weight
     strided = query, key, value, *map(into.get, ("query", "key", "value"))
-    found = _plan(
-        score,
+    shape = _Shape(
+        inputs.score,
         heads,
         width,
         width if value is None else value.shape[1],
+        0 if features is None else features.shape[1],
+        table is not None,
+        score_weight is not None,
+        inputs.value_weight is not None,
+        inputs.edge_in_value and inputs.edge_key is not None,
         tuple(0 if tensor is None else tensor.stride()[0] for tensor in strided),
         view.lines,
         view.drop_loops,
         dtype,
         inputs.scale,
         inputs.slope,
-        inputs.edge_in_value and edge_key is not None,
         inputs.dropout,
         inputs.message_dropout,
     )
-    if score != PROJECTED:
-        return found, (query, key, value, edge_key, None, weight, None), None, None
-    channels = width // heads
-    queries = query.as_strided((heads, targets, channels), (channels, stride, 1))
-    weights = cast(weight, dtype).view(heads, channels, width)
-    wide = torch.bmm(queries, weights, out=query.new_empty(heads, targets, width))
-    return found, (query, key, value, edge_key, inputs.residual, None, wide), queries, weights
+    wide, narrow, wide_value = (
+        None if given is None else weight_by_head(cast(given, dtype), heads)
+        for given in (weight if projected else None, inputs.edge_weight, inputs.value_weight)
+    )
+    if projected or features is not None:
+        query = by_head(query, heads)
+    edges = key, value, table, features, inputs.residual, score_weight
+    values = wide_value, narrow if shape.edge_in_value else None
+    return _Call(
+        _plan(shape), edges, query, _to_parts(query, (wide, narrow)), (wide, narrow), values
+    )
 
 
-def _over_targets(walk: Walk, inputs: Attention, division: Split, matrices: Tensors) -> None:
-    view, edge_key = inputs.view, inputs.edge_key
-    last_table = 0 if edge_key is None else edge_key.shape[0] - 1
-    walk(view.num_targets, division, matrices, (inputs.seed,), (last_table,), inputs.graph, view)
+def _to_parts(lines: Tensor, weights: _Pair) -> Any:
+    return tuple(None if weight is None else to_part(lines, weight) for weight in weights)
+
+
+def _like(parts: _Pair) -> Any:
+    return tuple(None if part is None else torch.empty_like(part) for part in parts)
+
+
+def _from_parts(out: Tensor | None, parts: _Pair, weights: _Pair, adds: bool) -> None:
+    """`out^h = sum of W_h part^h`."""
+    for part, weight in zip(parts, weights, strict=True):
+        if out is not None and part is not None:
+            batch_product_into(by_head(out, part.shape[0]), part, weight.mT, adds)
+            adds = True
+
+
+def _is_sliced(inputs: Attention) -> bool:
+    """Whether a head's own slice of the query meets anything."""
+    table = inputs.edge_key is not None and inputs.edge_weight is None
+    return table or inputs.score != PROJECTED
+
+
+def _over_targets(call: _Call, walk: _Walk, inputs: Attention, rest: Tensors) -> None:
+    view, table = inputs.view, inputs.edge_key
+    division = split(view.num_edges, view.max_in_degree, call.plan.stretch)
+    scratch = scratch_for(division[1] * inputs.heads, walk.scratch, inputs.key)
+    matrices = *call.edges, inputs.query if _is_sliced(inputs) else None, *call.parts, *rest
+    others = (inputs.seed,), (0 if table is None else table.shape[0] - 1,), inputs.graph, view
+    walk.launch(view.num_targets, division, (*matrices, scratch), *others)
+
+
+def _widened(inputs: Attention) -> Attention:
+    """GATv2's rectifier stands between its query and a narrow table, so cuBLAS widens that."""
+    if inputs.score != ADDITIVE or inputs.edge_weight is None:
+        return inputs
+    table = inputs.query.new_empty(inputs.edge_key.shape[0], inputs.query.shape[1])
+    linear_into(table, inputs.edge_key, inputs.edge_weight, None)
+    return inputs._replace(edge_key=table, edge_weight=None)
 
 
 def forward(
@@ -168,70 +230,66 @@ def forward(
     peak: Tensor | None,
     inverse_sum: Tensor | None,
 ) -> None:
-    found, operands, _, _ = _start(inputs, {})
-    division, scratch = split(inputs.view.num_edges, inputs.view.max_in_degree), None
-    if division[1]:
-        scratch = scratch_for(division[1], 2 * inputs.heads + out.shape[1], out)
-    matrices = *operands, None, None, scores, None, peak, inverse_sum, out, scratch
-    _over_targets(found.forward, inputs, division, matrices)
+    inputs = _widened(inputs)
+    call, sliced = _start(inputs, {}), inputs.value_weight is None
+    sums: Any = tuple(
+        None if weight is None else weight.new_empty(inputs.heads, out.shape[0], weight.shape[2])
+        for weight in call.value_weights
+    )
+    results = peak, inverse_sum, None, out if sliced else None, *sums
+    _over_targets(call, call.plan.forward, inputs, (*[None] * 4, *results, *[None] * 5, scores))
+    _from_parts(out, sums, call.value_weights, sliced)
 
 
 def backward(inputs: Attention, grad: Tensor, grad_weights: Tensor | None, into: Gradients) -> None:
-    view, heads, d_query, d_weight = (
-        inputs.view,
-        inputs.heads,
-        into.get("query"),
-        into.get("weight"),
-    )
-    found, operands, queries, weights = _start(inputs, into)
-    operands, wide = (*operands, grad), operands[-1]
-    edges, (targets, width) = view.num_edges + view.num_self, inputs.query.shape
-
-    terms = grad.new_empty(edges, 2 * heads, dtype=accumulator(grad.dtype))
-    recomputed = torch.empty_like(terms)  # each edge's scores, then its d_alpha
-    to_weight: Tensor | None
-    if wide is not None:
-        to_weight = torch.empty_like(wide)  # the wide queries' gradient
-    else:
-        to_weight = None if d_weight is None else terms.new_empty(targets, width)  # shares
-    walked, statistics = (*operands, grad_weights, recomputed, recomputed), _UNSPLIT
-    division = _, pieces = split(view.num_edges, view.max_in_degree)
-    if pieces:
-        by_target = [terms.new_empty(targets, heads) for _ in range(3)]
-        scratch = terms.new_empty(pieces, 3 * heads)
-        _over_targets(found.statistics, inputs, division, (*walked, *by_target, scratch))
-        statistics = *by_target, terms.new_empty(pieces, width * (2 if wide is None else 1 + heads))
-    sums = terms, d_query, to_weight
-    _over_targets(found.by_target, inputs, division, walked + statistics + sums)
-
-    if wide is not None and to_weight is not None:
-        _through_projection(queries, weights, to_weight, d_query, d_weight)
-    elif d_weight is not None and to_weight is not None:
-        sum_into(d_weight.view(width), to_weight)
-    del walked, recomputed, sums, to_weight
-    _over_lines(found, inputs, (*operands, terms), terms, into)
+    if (wide := _widened(inputs)) is inputs:
+        return _backward(inputs, grad, grad_weights, into)
+    d_table = torch.empty_like(wide.edge_key)
+    _backward(wide, grad, grad_weights, into | {"edge_key": d_table})
+    if (d_features := into.get("edge_key")) is not None:
+        product_into(d_features, d_table, cast(inputs.edge_weight, d_table.dtype))
+    if (d_weight := into.get("edge_weight")) is not None:
+        product_into(d_weight, d_table.T, cast(inputs.edge_key, d_table.dtype))
 
 
-def _through_projection(
-    queries: Tensor,
-    weights: Tensor,
-    d_wide: Tensor,
-    d_query: Tensor | None,
-    d_weight: Tensor | None,
+def _backward(
+    inputs: Attention, grad: Tensor, grad_weights: Tensor | None, into: Gradients
 ) -> None:
-    """`d_q^h += W_h d_wide^h`, and `d_W_h = sum of q^h (d_wide^h)^T`."""
-    if d_query is not None:
-        by_head = d_query.as_strided(queries.shape, (queries.shape[2], d_query.stride()[0], 1))
-        torch.baddbmm(by_head, d_wide, weights.mT, out=by_head)
-    if d_weight is not None and d_weight.dtype is queries.dtype:
-        torch.bmm(queries.mT, d_wide, out=d_weight.view_as(weights))
-    elif d_weight is not None:
-        narrow = torch.bmm(queries.mT, d_wide, out=torch.empty_like(weights))
-        d_weight.view_as(weights).copy_(narrow)
+    call, view, heads = _start(inputs, into), inputs.view, inputs.heads
+    grads, by_heads = (grad, *_NEITHER), grad
+    if any(weight is not None for weight in call.value_weights):
+        by_heads = by_head(cast(grad, inputs.query.dtype), heads)
+        grads = (
+            grad if inputs.value_weight is None else None,
+            *_to_parts(by_heads, call.value_weights),
+        )
+    terms = grad.new_empty(view.num_edges + view.num_self, 2 * heads, dtype=accumulator(grad.dtype))
+    statistics = terms.new_empty(view.num_targets, 3 * heads)
+    found = *grads, terms, statistics, statistics, statistics
+
+    d_query, d_weight, sliced = into.get("query"), into.get("weight"), _is_sliced(inputs)
+    sums, d_parts, shares = _like(grads[1:]), _like(call.parts), None
+    if d_weight is not None and inputs.score != PROJECTED:
+        shares = terms.new_empty(inputs.query.shape)
+    results = None, *sums, d_query if sliced else None, *d_parts, shares, grad_weights, None
+    _over_targets(call, call.plan.by_target, inputs, found + results)
+    _from_parts(d_query, d_parts, call.key_weights, sliced)
+    for name, lines, part, adds in (
+        ("weight", call.query, d_parts[0], False),
+        ("edge_weight", call.query, d_parts[1], False),
+        ("value_weight", by_heads, sums[0], False),
+        ("edge_weight", by_heads, sums[1], True),
+    ):
+        if part is not None and (out := into.get(name)) is not None:
+            batch_product_into(weight_by_head(out, heads), lines.mT, part, adds)
+    if shares is not None and d_weight is not None:
+        sum_into(d_weight.view(shares.shape[1]), shares)
+    del sums, d_parts, shares, results, part
+    _over_lines(call, inputs, found, terms, into)
 
 
 def _over_lines(
-    found: _Plan, inputs: Attention, operands: Tensors, terms: Tensor, into: Gradients
+    call: _Call, inputs: Attention, found: Tensors, terms: Tensor, into: Gradients
 ) -> None:
     graph, view, (lines, width) = inputs.graph, inputs.view, inputs.key.shape
     d_key, d_value, d_residual, d_table = map(into.get, ("key", "value", "residual", "edge_key"))
@@ -245,12 +303,14 @@ def _over_lines(
         listed, first_self, longest = view.num_sources, view.self_offset, view.max_out_degree
     own, shared = (0, False) if d_table is None else own_lines(view, d_table)
     to_residual = None if d_residual is None else terms.new_empty(lines, width)
-    to_table = terms.new_empty(lines, width) if shared else None
-    division = _, pieces = split(view.num_edges, longest)
-    scratch = terms.new_empty(pieces, found.line_scratch) if pieces else None
-    sums = d_key, to_residual, to_table, d_table if own else None, d_value, scratch
+    to_table = terms.new_empty(lines, inputs.edge_key.shape[1]) if shared else None
+    walk, division = call.plan.by_line, split(view.num_edges, longest)
+    results = d_key, to_residual, to_table, d_table if own else None, d_value
+    matrices = *call.edges, inputs.query, *call.parts, *found, *results
+    matrices += (scratch_for(division[1], walk.scratch, terms),)
     sizes = listed, first_self, own, view.num_targets
-    found.by_line(lines, division, operands + sums, (inputs.seed,), sizes, graph, view)
+    walk.launch(lines, division, matrices, (inputs.seed,), sizes, graph, view)
     if shared or d_residual is not None:
         by_source = NO_SUM if d_residual is None else (to_residual, d_residual, None)
-        found.sums(graph, view, by_source, (to_table, d_table, None) if shared else NO_SUM, NO_SUM)
+        by_table = (to_table, d_table, None) if shared else NO_SUM
+        call.plan.sums(graph, view, by_source, by_table, NO_SUM)

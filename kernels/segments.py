@@ -1,11 +1,14 @@
 """The walk over segments that the kernels share.
 
 A program takes a tile of segments and steps through their members together. A long segment is
-split with no table. With the piece length `L`, its *head* runs from its start to the first
-multiple of `L` that is at least `L` further, and each `[k L, (k + 1) L)` beyond is piece `k` of
-its *tail*. A kernel is launched with `op.tail` to leave piece `k`'s result in line `k` of a scratch
-matrix, and then without, to walk the heads and merge the pieces in order. So there are no atomics.
-Where no segment is long, the scratch is None, and there is one launch.
+split with no table. With the shortest piece `L`, its *head* runs from its start to the first
+multiple `k L` that is at least `L` further, and the rest, its *tail*, is cut into the pieces `k`,
+`k + 1` and so on. Their length follows from the segment's own: about its root, which balances
+walking a piece against merging them. So the host need not know the degrees.
+
+A kernel is launched with `op.tail` to leave piece `k`'s result in line `k` of a scratch matrix, and
+then without, to walk the heads and merge the pieces in order. So there are no atomics. Where no
+segment is long, the scratch is None, and there is one launch.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,17 +25,12 @@ from .tiles import cdiv, load, lookup, store
 
 PIECE = 64  # the shortest piece
 
-Split = tuple[int, int]  # the length of a piece, and their number: 0 if no segment has a tail
+Split = tuple[int, int]  # the shortest piece, and the most pieces: 0 if no segment has a tail
 
 
 def split(members: int, longest: int, stretch: int = 1) -> Split:
-    """About the root of the longest balances walking a piece against merging them.
-
-    Cheap walks `stretch` the minimum.
-    """
+    """`longest` is an upper bound. Cheap walks `stretch` the shortest piece."""
     piece = PIECE * stretch
-    while 2 * piece * piece < longest:
-        piece *= 2
     return piece, cdiv(members, piece) if longest > piece else 0
 
 
@@ -41,9 +39,10 @@ def scratch_for(pieces: int, width: int, like: Any) -> Tensor | None:
 
 
 class Walk:
-    """A `Launch` over the tails and one over the heads, with `lines` segments in a program.
+    """A `Launch` over the tails and one over the heads, with `lines` lines in a program's tile.
 
-    The kernel also gets `op.segments`, `op.piece`, `op.lines` and `op.tail`.
+    A segment takes `parts` of them. The kernel also gets `op.segments`, `op.piece`, `op.lines` and
+    `op.tail`.
     """
 
     def __init__(
@@ -55,9 +54,10 @@ class Walk:
         ids: Sequence[str],
         sizes: Sequence[str],
         constants: dict[str, Any],
+        parts: int = 1,
         **options: Any,
     ) -> None:
-        self.lines, self.column_tiles = lines, column_tiles
+        self.lines, self.column_tiles, self.parts = lines, column_tiles, parts
         names = matrices, ids, ("segments", "piece", *sizes)
         self.tails, self.heads = (
             Launch(kernel, *names, {**constants, "lines": lines, "tail": tail}, **options)
@@ -77,8 +77,8 @@ class Walk:
         (piece, pieces), lines, tiles = division, self.lines, self.column_tiles
         sizes = segments, piece, *sizes
         if pieces and segments:
-            self.tails(cdiv(pieces, lines), tiles, matrices, ids, sizes, graph, view)
-        self.heads(cdiv(segments, lines), tiles, matrices, ids, sizes, graph, view)
+            self.tails(cdiv(pieces * self.parts, lines), tiles, matrices, ids, sizes, graph, view)
+        self.heads(cdiv(segments * self.parts, lines), tiles, matrices, ids, sizes, graph, view)
 
 
 class Span(NamedTuple):
@@ -129,13 +129,20 @@ def find_span(
     start = _bound(ptr, segment, segments, listed, extra)
     end = _bound(ptr, segment + 1, segments, listed, extra)
     live, first_piece, pieces = item < segments, item * 0, item * 0
-    if scratch is not None:
-        first_piece = (start + piece - 1) // piece + 1
-        pieces = tl.maximum((end + piece - 1) // piece - first_piece, 0)
-        if TAIL:
-            live = (item >= first_piece) & (item < first_piece + pieces)
-            start = item * piece
-        end = tl.minimum(start + piece if TAIL else first_piece * piece, end)
+    if TAIL:
+        live = item < 0
+    if scratch is not None:  # noqa: SIM102, since only this test is a constant
+        if tl.max((end - start > piece).to(tl.int32)) > 0:
+            first_piece = (start + piece - 1) // piece + 1
+            tail = tl.maximum(end - first_piece * piece, 0)
+            stride = tail * 0 + piece
+            for _ in tl.static_range(4):
+                stride = tl.where(tail > 4 * stride * stride, 4 * stride, stride)
+            pieces = (tail + stride - 1) // stride
+            if TAIL:
+                live = (item >= first_piece) & (item < first_piece + pieces)
+                start = first_piece * piece + (item - first_piece) * stride
+            end = tl.minimum(start + stride if TAIL else first_piece * piece, end)
     length = tl.where(live, end - start, 0).to(tl.int32)
     pieces = tl.where(live, pieces, 0).to(tl.int32)
     return Span(item, live, segment, start, length, first_piece, pieces)

@@ -106,6 +106,8 @@ def attention_inputs(
     value=None,
     edge_key=True,
     own_selves=False,
+    features=0,
+    wide_values=False,
     dtype=F64,
     graph=(),
     **options,
@@ -116,13 +118,15 @@ def attention_inputs(
     width, nodes = heads * channels, max(SOURCES, view.self_offset + view.num_self)
     keys, wide = nodes if lines == "sources" else num_lines(view), accumulator(dtype)
     table = table_size(view, own_selves or "message" not in variant)
-    weight = random(1, heads, channels) if variant == "gatv2" else random(width, width) / width**0.5
+    weight = random(1, heads, channels) if "gatv2" in variant else random(width, width) / width**0.5
     fields = {
         "query": random(TARGETS, 2 * width, dtype=dtype)[:, width:],
         "key": random(keys, width, dtype=dtype),
         "value": None if value is None else random(keys, heads * value, dtype=dtype),
         "weight": weight.to(wide),
-        "edge_key": random(table, width, dtype=wide) if edge_key else None,
+        "edge_key": random(table, features or width, dtype=wide) if edge_key else None,
+        "edge_weight": random(width, features, dtype=wide) if features else None,
+        "value_weight": random(width, width, dtype=wide) / width**0.5 if wide_values else None,
         "residual": random(nodes, width, dtype=dtype),
         **dict(graph=buffer, seed=SEED, view=view, heads=heads, scale=channels**-0.5, slope=0.2),
         **dict(edge_in_value=False, dropout=0.0, message_dropout=0.3, return_weights=False),
@@ -152,6 +156,19 @@ ATTENTION = {
         "sources",
         dict(dropout=0.3, return_weights=True, graph=dict(drop_loops=True)),
     ),
+    "odd_heads": ("message", "rows", dict(heads=4, channels=9, dtype=F32)),
+    "odd_masked_heads": (MASKED, "rows", dict(heads=2, channels=19)),
+    "odd_gatv2": ("gatv2", "sources", dict(heads=4, channels=35, dtype=F32, graph=dict(edges=12))),
+    "narrow": ("message", "edges", dict(features=3)),
+    "narrow_is_wider": ("message", "edges", dict(features=19, wide_values=True, dropout=0.3)),
+    "narrow_dot": ("narrow_dot", "sources", dict(value=5, features=3)),
+    "narrow_in_value": (
+        "narrow_dot",
+        "sources",
+        dict(value=2, features=3, edge_in_value=True, dropout=0.3, return_weights=True),
+    ),
+    "narrow_gatv2": ("narrow_gatv2", "sources", dict(features=3, graph=dict(drop_loops=True))),
+    "wide_values": (MASKED, "rows", dict(wide_values=True, dropout=0.3)),
     "offset_sources": ("gatv2", "sources", dict(graph=dict(offset=5))),
     "self_edges_only": (MASKED, "rows", dict(graph=dict(edges=0))),
     "no_edges": ("dot", "edges", dict(value=2, graph=dict(edges=0, selves=False))),
@@ -179,6 +196,20 @@ def test_attention_keeps_nan_and_infinity_in_their_segments(backend, splits):
     op, inputs = attention_inputs("gat", "sources", channels=1, value=2, graph=dict(selves=False))
     inputs.query[2, 0], inputs.query[2, 1], inputs.query[3] = -torch.inf, torch.nan, 1e4
     compare(op, inputs, backend, frozen={"query", "key", "edge_key"})
+
+
+def test_a_nan_stays_in_its_head_where_heads_share_a_load(backend):
+    op, inputs = attention_inputs("dot", "sources", heads=4, channels=3, value=3, dtype=F32)
+    inputs.key[1, 2], inputs.value[3, 6] = torch.nan, torch.nan
+    compare(op, inputs, backend)
+
+
+def test_an_outlier_with_no_weight_costs_the_query_gradient_nothing(backend, splits):
+    op, inputs = attention_inputs("dot", "sources", value=2, edge_key=False, dtype=F32)
+    inputs.query.abs_().add_(0.1)
+    inputs.key[0], inputs.value[0] = -1e9, 1e9
+    inputs.key[1:] += 3
+    compare(op, inputs, backend, edit_grad=lambda grad: grad * (torch.arange(TARGETS) > 0)[:, None])
 
 
 @pytest.mark.parametrize("width, dtype, mean", [(3, F64, True), (130, F32, False), (8, BF16, True)])
