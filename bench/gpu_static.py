@@ -15,10 +15,11 @@ from typing import Any
 import torch
 
 import resrgat_fast as rf
-from resrgat_fast.nn.pyg_layers import DROP_INS
+from resrgat_fast.nn.pyg_layers.examples import features_of
 from resrgat_fast.plain import PlainResRGAT
 
 from . import host_steps
+from .suites.pyg import examples, features
 from .workloads import Loader, Workload
 
 HOST = "Estimated host time, in microseconds, for four layers on a tiny graph"
@@ -37,32 +38,34 @@ def _host_rows(ptxsim: Any, cases: Sequence[str], rounds: int) -> Iterator[dict[
             yield {"case": name, **times, "stock / ours": stock.seconds / ours.seconds, **notes}
 
 
-def _layers(work: Workload) -> Iterator[tuple[str, torch.nn.Module, torch.nn.Module, Any]]:
-    """Each one's name, our layer, the stock one, and what that takes after `edge_index`."""
-    conv = rf.ResRGATConv(work.width, work.heads, work.num_relations)
-    yield "ResRGATConv", conv, PlainResRGAT(conv), [work.edge_type]
-    for kind in DROP_INS.values():
-        options = kind.example(work.width, work.heads, None, work.num_relations)
-        types = [work.edge_type] * ("edge_type" in kind.edge_data)
-        yield kind.__name__, kind(**options), kind.stock(**options), types
+def _layers(work: Workload, x: torch.Tensor, cases: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+    """Each one's name, our layer and its arguments, and the same of the stock one."""
+    if not cases or "ResRGATConv" in cases:
+        conv = rf.ResRGATConv(work.width, work.heads, work.num_relations)
+        raw = x, work.edge_index, work.edge_type
+        yield "ResRGATConv", (conv, (x, work.graph)), (PlainResRGAT(conv), raw)
+    for name, example in examples(work):
+        if not cases or name in cases:
+            attr = features(work, example)
+            ours = raw = example.arguments(x, work.edge_index, work.edge_type, attr)
+            if not example.takes_dictionaries:
+                ours = example.arguments(x, work.graph, None, attr)
+            yield name, (example.ours(), ours), (example.stock(), raw)
 
 
 def _device_rows(ptxsim: Any, work: Workload, cases: Sequence[str]) -> Iterator[dict[str, Any]]:
-    x, graph = work.random(work.num_nodes, work.width), work.graph
+    x = work.random(work.num_nodes, work.width)
 
-    def estimate(layer: torch.nn.Module, *edges: Any) -> tuple[float, int]:
+    def estimate(layer: torch.nn.Module, args: Sequence[Any]) -> tuple[float, int]:
+        leaves = [x, *layer.parameters(), *(a for a in args[1:] if getattr(a, "requires_grad", 0))]
         with ptxsim.device_steps() as steps:
-            torch.autograd.grad(layer(x, *edges), [x, *layer.parameters()], x.detach())
+            torch.autograd.grad(features_of(layer(*args)), leaves, x.detach(), allow_unused=True)
         return sum(step.seconds for step in steps) * 1e6, sum(s.name != "wait" for s in steps)
 
-    for name, layer, stock, types in _layers(work):
-        if not cases or name in cases:
-            (ours, launches), (theirs, _) = (
-                estimate(layer, graph),
-                estimate(stock, work.edge_index, *types),
-            )
-            times = {"ours": ours, "stock": theirs, "stock / ours": theirs / ours}
-            yield {"case": name, "workload": work.name, **times, "our launches": launches}
+    for name, our_call, stock_call in _layers(work, x, cases):
+        (ours, launches), (theirs, _) = estimate(*our_call), estimate(*stock_call)
+        times = {"ours": ours, "stock": theirs, "stock / ours": theirs / ours}
+        yield {"case": name, "workload": work.name, **times, "our launches": launches}
 
 
 def _estimate(

@@ -15,6 +15,7 @@ from torch_geometric.utils import scatter, softmax
 
 import resrgat_fast as rf
 from resrgat_fast.nn.pyg_layers import DROP_INS, DropIn
+from resrgat_fast.nn.pyg_layers.examples import NODE, Example, reads_edge_attr
 from resrgat_fast.plain import PlainResRGAT
 
 NODES, EDGES, WIDTH, HEADS, RELATIONS, EDGE_DIM, HOPS, LAYERS = 10, 20, 16, 2, 3, 4, 3, 4
@@ -66,16 +67,23 @@ def _resrgat(raw: bool = False, mode: str = "", **options: Any) -> Steps:
 
 
 def _drop_in(kind: type[DropIn], edge_dim: int | None) -> Steps:
-    index, types = _edges()
-    given = {"edge_type": types, "edge_attr": edge_dim and torch.randn(EDGES, edge_dim)}
-    options = kind.example(WIDTH, HEADS, edge_dim, RELATIONS)
-    stock = [kind.stock(**options) for _ in range(LAYERS)]
+    (index, types), example = _edges(), Example(kind, WIDTH, HEADS, edge_dim, RELATIONS)
+    attr = None if example.attr_width is None else torch.randn(EDGES, example.attr_width)
+    _, edges, *data = example.arguments(None, index, types, attr)
+    stock = [example.stock() for _ in range(LAYERS)]
     ours = [rf.accelerate(copy.deepcopy(layer)) for layer in stock]
+    if example.takes_dictionaries:
+        stock, ours = ([partial(_on_one_type, layer) for layer in each] for each in (stock, ours))
 
     def new_edges() -> Sequence[Any]:
-        return index.clone(), *map(given.get, kind.edge_data)
+        new = {k: v.clone() for k, v in edges.items()} if isinstance(edges, dict) else edges.clone()
+        return new, *data
 
     return {"ours": _step(ours, new_edges), "stock": _step(stock, new_edges)}
+
+
+def _on_one_type(layer: nn.Module, x: Tensor, edges: Any) -> Tensor:
+    return layer({NODE: x}, edges)[NODE]
 
 
 def _plain_admpe(layer: rf.ADMPEConv, x: Tensor, edge_index: Tensor, counts: Tensor) -> Tensor:
@@ -113,8 +121,8 @@ def cases() -> dict[str, Callable[[], Steps]]:
     }
     for kind in DROP_INS.values():
         found[kind.__name__] = partial(_drop_in, kind, None)
-        if "edge_attr" in kind.edge_data:
-            found[f"{kind.__name__}-edge_attr"] = partial(_drop_in, kind, EDGE_DIM)
+        if reads_edge_attr(kind):
+            found[f"{kind.__name__}-{kind.edge_data[-1]}"] = partial(_drop_in, kind, EDGE_DIM)
     return found | {
         "sgru": partial(_resrgat, update="sgru"),
         "dropout": partial(_resrgat, dropout=0.1, attention_dropout=0.1),
