@@ -16,6 +16,7 @@ class Launchers:
         hops,
         khop,
         loop_features,
+        node_update,
         prepare,
         project,
         segment_attention,
