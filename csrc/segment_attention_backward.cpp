@@ -212,6 +212,7 @@ class Backward {
           zero(d_vector[0], op.query.cols);
         }
         if (narrows) narrowing.pass(false);
+        // These come last, because the chunk's gradients may overwrite its own lines.
         for (int i = 0; S != kAdditive && op.edge_map && d_edge && i < edges.count; ++i) {
           const T *d_score = terms[edges.slot[i]], *alpha = d_score + terms.cols / 2;
           T* to = edge_sum[edges.table[i]];

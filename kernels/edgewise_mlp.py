@@ -11,14 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..core.layout import PER_EDGE, Gradients, Groups, num_lines, part
+from ..core.layout import PER_EDGE, PER_ROW, Gradients, Groups, num_lines, part
 from ..core.precision import NORM_EPS, accumulator, product_into, sum_into
 from ..reference.dropout import INPUT_STREAM, MESSAGE_STREAM
 from ..reference.edgewise_mlp import EdgewiseMlp
 from . import segment_sum
 from .dropout import drop, mask_of
 from .launch import Columns, Launch, Matrix, plan
-from .message_sums import NO_SUM, Layout, MessageSums, sum_of
+from .message_sums import Layout, MessageSums, sum_of
 from .tiles import (
     add_product,
     allows_tf32,
@@ -36,6 +36,7 @@ from .tiles import (
 _EPS = tl.constexpr(NORM_EPS)
 _EDGES = 32  # in a tile
 _INPUTS = EdgewiseMlp._fields[:10]
+_WEIGHTS = "weight_b", "node_weight", "edge_weight"
 
 
 class _Edges(NamedTuple):
@@ -146,10 +147,10 @@ def _times(
     LINES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
-    """The same, over all strips of the `lines` that this program has stored."""
+    """The same, over all strips of the edges' `lines`."""
     total = zeros((op.edges, column.shape[1]), op.x)
     for first in range(0, op.width, op.inner):
-        strip = load(lines, edge.place, first + tl.arange(0, op.inner)[None, :], edge.live)
+        strip = load(lines, edge.id, first + tl.arange(0, op.inner)[None, :], edge.live)
         total = _add_strip(op, total, strip, weight, first, column, LINES, TRANSPOSED)
     return total
 
@@ -190,7 +191,7 @@ def _edgewise_mlp(op: tl.tuple) -> None:
         _, rstd = _statistics(op, edge)
         for first in range(0, op.width, op.columns):
             column = first + tl.arange(0, op.columns)[None, :]
-            store(op.active, edge.place, column, edge.live, _first_layer(op, edge, rstd, column)[1])
+            store(op.active, edge.id, column, edge.live, _first_layer(op, edge, rstd, column)[1])
         tl.debug_barrier()
         for first in range(0, op.width, op.columns):
             column = first + tl.arange(0, op.columns)[None, :]
@@ -203,17 +204,17 @@ def _edgewise_mlp(op: tl.tuple) -> None:
 
 
 @triton.jit
-def _to_hidden(op: tl.tuple, edge: _Edges, rstd: tl.tensor) -> tl.tensor:
+def _to_hidden(op: tl.tuple, edge: _Edges, line: tl.tensor, rstd: tl.tensor) -> tl.tensor:
     """Stores `u` and `z`, and returns `<d_h, h>`."""
     along = zeros((op.edges, 1), op.x)
     for first in range(0, op.width, op.columns):
         column = first + tl.arange(0, op.columns)[None, :]
         hidden, active, slope = _first_layer(op, edge, rstd, column)
-        store(op.active, edge.place, column, edge.live, active)
+        store(op.active, edge.id, column, edge.live, active)
         d_hidden = slope * _times(op, edge, op.d_update, op.weight_b, column, op.width, False)
         along += tl.sum(d_hidden * hidden, 1, keep_dims=True)
-        store(op.scaled, edge.place, column, edge.live, d_hidden * rstd)
-        store(op.to_node_hidden, edge.id, column, edge.live, d_hidden * rstd)
+        store(op.scaled, edge.id, column, edge.live, d_hidden * rstd)
+        store(op.to_node_hidden, line, column, edge.live, d_hidden * rstd)
         share = tl.sum(d_hidden, 0, keep_dims=True)
         store(op.shares, tl.program_id(0), column, column < op.width, share)
     return along
@@ -228,16 +229,19 @@ def _edgewise_mlp_backward(op: tl.tuple) -> None:
     program's sums for the two biases.
     """
     edge = _own_edges(op, True)
+    line = edge.id  # of what it passes back
+    if op.to_table is not None:
+        line = tl.where(edge.stored, edge.place, edge.id + op.graph.num_rows)
     for first in range(0, op.width, op.columns):
         column = first + tl.arange(0, op.columns)[None, :]
         d_update = load(op.grad, edge.id, column, edge.live)
         d_update = drop(d_update, op.seed, op.message_mask, edge.id, column)
-        store(op.d_update, edge.place, column, edge.live, d_update)
+        store(op.masked, edge.id, column, edge.live, d_update)
         share = tl.sum(d_update, 0, keep_dims=True)
         store(op.shares, tl.program_id(0), op.width + column, True, share)
     mean, rstd = _statistics(op, edge)
     tl.debug_barrier()
-    slope = _to_hidden(op, edge, rstd) * rstd * rstd / -(op.width + op.edge_dim)
+    slope = _to_hidden(op, edge, line, rstd) * rstd * rstd / -(op.width + op.edge_dim)
     tl.debug_barrier()
 
     for first in range(0, op.width, op.columns):
@@ -246,24 +250,24 @@ def _edgewise_mlp_backward(op: tl.tuple) -> None:
         if op.node_hidden is None:
             d_x = _times(op, edge, op.scaled, op.node_weight, column, op.width, False)
         of_node = _node_input(op, edge, column)
-        store(op.of_node, edge.place, column, edge.live, of_node)
+        store(op.of_node, edge.id, column, edge.live, of_node)
         if op.normed:
             d_x += slope * (of_node - mean)
         d_x = drop(d_x, op.seed, op.input_mask, edge.id, column)
-        store(op.to_x, edge.id, column, edge.live, d_x + load(op.grad, edge.id, column, edge.live))
+        store(op.to_x, line, column, edge.live, d_x + load(op.grad, edge.id, column, edge.live))
 
     for first in range(0, op.edge_dim, op.edge_columns):
         at = first + tl.arange(0, op.edge_columns)[None, :]
         d_a = _times(op, edge, op.scaled, op.edge_weight, at, op.edge_dim, True)
         of_edge = _edge_input(op, edge, at)
-        store(op.of_edge, edge.place, at, edge.live, of_edge)
+        store(op.of_edge, edge.id, at, edge.live, of_edge)
         if op.normed:
             d_a += slope * (of_edge - mean)
         d_a = drop(d_a, op.seed, op.input_mask, edge.id, at + op.width)
         if op.grad_vectors is not None:
             d_a += load(op.grad_vectors, edge.id, at, edge.live)
         store(op.d_edge_attr, edge.id, at, edge.stored, d_a)
-        store(op.to_table, edge.place, at, edge.stored, d_a)
+        store(op.to_table, line, at, edge.live, tl.where(edge.stored, d_a, 0.0))
         store(op.to_self, edge.id - op.graph.num_edges, at, edge.live & ~edge.stored, d_a)
 
 
@@ -271,6 +275,7 @@ class _Plan(NamedTuple):
     forward: Launch
     in_place: bool  # whether the hidden layer can wait in the output
     backward: Launch
+    passed: int  # the width of what an edge passes back
     sums: MessageSums
 
 
@@ -280,6 +285,7 @@ def _plan(
     edge_dim: int,
     strides: tuple[int, int],
     typed: bool,
+    by_row: bool,
     normed: bool,
     input_dropout: float,
     dropout: float,
@@ -307,33 +313,44 @@ def _plan(
         return Launch(kernel, inputs | matrices, ["seed"], (), tiled, num_stages=2, **options())
 
     forward = launch(_edgewise_mlp, most, {"out": width, "vectors": edge_dim, "active": width})
-    passed = width if input_dropout else 2 * width  # side by side, for one sum by source
+    # Side by side, so that one launch sums them by source and by type.
+    to_source = width if input_dropout else 2 * width
+    passed = to_source + edge_dim * by_row
+    to_table = Columns(edge_dim, passed, to_source)
     matrices: dict[str, int | Columns] = {
-        **{"grad": width, "grad_vectors": edge_dim},
-        **{"to_x": Columns(width, passed), "to_node_hidden": Columns(width, passed, width)},
-        **dict.fromkeys(("d_update", "active", "scaled", "of_node"), width),
-        **dict.fromkeys(("of_edge", "d_edge_attr", "to_table", "to_self"), edge_dim),
+        "grad": width,
+        "grad_vectors": edge_dim,
+        "to_x": Columns(width, passed),
+        "to_node_hidden": Columns(width, passed, width),
+        "to_table": to_table,
+        **dict.fromkeys(("masked", "d_update", "active", "scaled", "of_node"), width),
+        **dict.fromkeys(("of_edge", "d_edge_attr", "to_self"), edge_dim),
         "shares": 2 * width,
     }
     sums = MessageSums(
-        PER_EDGE,
+        PER_ROW if by_row else PER_EDGE,
         accumulator(dtype),
-        source=Layout(Columns(passed, passed), width, Columns(width, strides[1])),
+        source=Layout(Columns(to_source, passed), width, Columns(width, strides[1])),
+        table=Layout(to_table, edge_dim),
         shares=Layout(Columns(2 * width, 2 * width), width, width),
     )
-    return _Plan(forward, width <= most, launch(_edgewise_mlp_backward, most // 2, matrices), sums)
+    backward = launch(_edgewise_mlp_backward, most // 2, matrices)
+    return _Plan(forward, width <= most, backward, passed, sums)
 
 
-def _plan_for(inputs: EdgewiseMlp, d_node_hidden: Tensor | None) -> _Plan:
-    edge_dim, width = inputs.edge_weight.shape
-    strides = tuple(0 if t is None else t.stride()[0] for t in (inputs.node_hidden, d_node_hidden))
-    typed = inputs.table is not None and bool(inputs.view.typed)
+def _plan_for(inputs: EdgewiseMlp, into: Gradients) -> _Plan:
+    (edge_dim, width), strided = (
+        inputs.edge_weight.shape,
+        (inputs.node_hidden, into.get("node_hidden")),
+    )
+    strides = tuple(0 if tensor is None else tensor.stride()[0] for tensor in strided)
+    types = inputs.table is not None and bool(inputs.view.typed), into.get("table") is not None
     rates, dtype = (inputs.input_dropout, inputs.dropout), inputs.factor().dtype
-    return _plan(width, edge_dim, strides, typed, inputs.normed, *rates, dtype, allows_tf32())
+    return _plan(width, edge_dim, strides, *types, inputs.normed, *rates, dtype, allows_tf32())
 
 
 def forward(inputs: EdgewiseMlp, out: Tensor | None, vectors: Tensor | None) -> None:
-    found, view, active = _plan_for(inputs, None), inputs.view, out
+    found, view, active = _plan_for(inputs, {}), inputs.view, out
     if out is not None and not found.in_place:
         active = inputs.factor().new_empty(out.shape)
     matrices, programs = (*inputs[:10], out, vectors, active), cdiv(num_lines(view), _EDGES)
@@ -343,42 +360,44 @@ def forward(inputs: EdgewiseMlp, out: Tensor | None, vectors: Tensor | None) -> 
 def backward(
     inputs: EdgewiseMlp, grad: Tensor, grad_vectors: Tensor | None, into: Gradients
 ) -> None:
-    graph, view, factor = inputs.graph, inputs.view, inputs.factor()
+    """For a table, what edges pass back is first summed by row, into lines between theirs and those
+    of the self edges.
+    """
+    graph, view, factor, d_table = inputs.graph, inputs.view, inputs.factor(), into.get("table")
     (lines, width), edge_dim = grad.shape, inputs.edge_weight.shape[0]
-    found, programs = _plan_for(inputs, into.get("node_hidden")), cdiv(lines, _EDGES)
+    found, programs = _plan_for(inputs, into), cdiv(lines, _EDGES)
 
     def wanted(name: str, like: Tensor, *shape: int) -> Tensor | None:
         return None if into.get(name) is None else like.new_empty(*shape)
 
     shares = grad.new_empty(programs, 2 * width, dtype=accumulator(grad.dtype))
-    passed = shares.new_empty(lines, width if inputs.input_dropout else 2 * width)
-    d_update, scaled = factor.new_empty(lines, width), factor.new_empty(lines, width)
-    active = wanted("weight_b", factor, lines, width)
+    passed = shares.new_empty(lines + (0 if d_table is None else view.num_rows), found.passed)
+    scaled, masked = factor.new_empty(lines, width), None
+    if inputs.dropout or grad.dtype is not factor.dtype:
+        masked = torch.empty_like(scaled)
+    d_update, active = grad if masked is None else masked, wanted("weight_b", factor, lines, width)
     of_node = wanted("node_weight", factor, lines, width)
     of_edge = wanted("edge_weight", factor, lines, edge_dim)
-    to_table = wanted("table", shares, view.num_edges, edge_dim)
     to_self = wanted("self_vector", shares, view.num_self, edge_dim)
     matrices = (
-        *(*inputs[:10], grad, grad_vectors, passed, None if inputs.input_dropout else passed),
-        *(d_update, active, scaled, of_node, of_edge),
-        *(into.get("edge_attr"), to_table, to_self, shares),
+        *(*inputs[:10], grad, grad_vectors),
+        *(passed, None if inputs.input_dropout else passed, None if d_table is None else passed),
+        *(masked, d_update, active, scaled, of_node),
+        *(of_edge, into.get("edge_attr"), to_self, shares),
     )
     found.backward(programs, 1, matrices, (inputs.seed,), (), graph, view)
 
     factors: Any = (d_update, active), (scaled, of_node), (of_edge, scaled)
-    for name, (left, right) in zip(
-        ("weight_b", "node_weight", "edge_weight"), factors, strict=True
-    ):
+    for name, (left, right) in zip(_WEIGHTS, factors, strict=True):
         if (d_weight := into.get(name)) is not None:
             product_into(d_weight, left.T, right)
-    by_source = sum_of(passed, into.get("x"), into.get("node_hidden"))
-    biases = sum_of(shares, into.get("bias_a"), into.get("bias_b"))
-    found.sums(graph, view, by_source, NO_SUM, biases)
     if (d_self := into.get("self_vector")) is not None and to_self is not None:
         sum_into(d_self, to_self)
-    if (d_table := into.get("table")) is not None and to_table is not None:
-        rows = to_table.new_empty(view.num_rows, edge_dim)
-        by_row = Groups(part(graph, view, "row_ptr"), None, view.max_out_degree)
-        segment_sum.forward(to_table, by_row, rows)
-        by_type = part(graph, view, "type_ptr"), part(graph, view, "rows_by_type"), view.num_rows
-        segment_sum.forward(rows, Groups(*by_type), d_table)
+    if d_table is not None:
+        by_edge, passed = passed[: view.num_edges], passed[view.num_edges :]
+        rows = Groups(part(graph, view, "row_ptr"), None, view.max_out_degree)
+        segment_sum.forward(by_edge, rows, passed[: view.num_rows])
+        view = view.reading(PER_ROW, view.num_self, view.self_offset)
+    by_source = sum_of(passed, into.get("x"), into.get("node_hidden"))
+    biases = sum_of(shares, into.get("bias_a"), into.get("bias_b"))
+    found.sums(graph, view, by_source, sum_of(passed, d_table), biases)

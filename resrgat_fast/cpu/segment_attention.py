@@ -4,6 +4,9 @@ from ..core.layout import PER_EDGE, Gradients
 from ..reference.segment_attention import FIELDS, PROJECTED, Attention
 from .launch import launch
 
+# With a key and a line of a narrow table for each edge, their gradients may replace them.
+WORKS_IN_PLACE = True
+
 
 def _contiguous(inputs: Attention) -> Attention:
     """`edge_weight` may be a transposed view."""

@@ -51,9 +51,11 @@ def backward(
 
     mlp = inputs.mlp(folded, parts)
     lines = edgewise_mlp.forward(by, mlp, messages)
-    d_messages, d_vectors = torch.empty_like(lines[0]), None
+    reuses = getattr(by.segment_attention, "WORKS_IN_PLACE", False)
+    d_messages = lines[0] if reuses and messages is None else torch.empty_like(lines[0])
+    d_vectors = None
     if mlp.return_vectors and into.keys() & {"table", "edge_attr", "self_vector"}:
-        d_vectors = torch.empty_like(lines[1])
+        d_vectors = lines[1] if reuses else torch.empty_like(lines[1])
     from_attention: dict[str, Tensor | None] = {
         "query": d_parts[-1],
         "key": d_messages,

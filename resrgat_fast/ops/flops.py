@@ -51,21 +51,26 @@ def _attention(inputs: Attention) -> int:
     return _on_edges(inputs, inputs.key.shape[1] + value.shape[1])
 
 
-def _at_targets(inputs: Any, columns: int) -> int:
+def _at_targets(inputs: Any, columns: int, width: int) -> int:
     """A weight that meets each target, so that each head meets all `columns` of each edge."""
-    width = inputs[0].shape[1]
     return (inputs.view.num_targets * width + _on_edges(inputs, inputs.heads)) * columns
 
 
 def _narrow_dot(inputs: NarrowDotAttention) -> int:
     columns = inputs.edge_key.shape[1] * (2 if inputs.edge_in_value else 1)
-    return _attention(inputs) + _at_targets(inputs, columns)
+    return _attention(inputs) + _at_targets(inputs, columns, inputs.query.shape[1])
+
+
+def _transformer(inputs: Transformer) -> int:
+    width, features = inputs.weight.shape[0] // 4, inputs.edge_weight
+    narrow = 0 if features is None else 2 * features.shape[1]
+    return _linear(inputs) + _on_edges(inputs, 2 * width) + _at_targets(inputs, narrow, width)
 
 
 def _on_messages(inputs: Any, edge_dim: int, value_weight: Any) -> int:
     width = inputs[0].shape[1]
-    values = _on_edges(inputs, width) if value_weight is None else _at_targets(inputs, width)
-    return _at_targets(inputs, width + edge_dim) + values
+    values = _on_edges(inputs, width) if value_weight is None else _at_targets(inputs, width, width)
+    return _at_targets(inputs, width + edge_dim, width) + values
 
 
 def _message_attention(inputs: Attention) -> int:
@@ -116,7 +121,7 @@ PRODUCTS: dict[type, Callable[[Any], int]] = {
     EdgewiseResRgat: _edgewise_resrgat,
     RectifiedSum: _widening,
     GatedSum: _widening,
-    Transformer: lambda op: _linear(op) + _on_edges(op, op.weight.shape[0] // 2),
+    Transformer: _transformer,
     HeadLogits: lambda op: op.x.numel() * (1 if op.second is None else 2),
     Sgru: lambda op: op.input.shape[0] * 5 * op.update_weight.numel(),  # four gates, and the update
     KHop: lambda op: (op.node.shape[1] + op.view.num_rows * op.max_hops) * op.values.shape[1],
