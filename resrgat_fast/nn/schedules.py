@@ -83,9 +83,7 @@ def aggregate(
 
 def _is_edgewise(call: Call) -> bool:
     """Whether edges of one source and type may differ in their messages."""
-    if call.edge_attr is not None or call.input_dropout:
-        return True
-    return bool(call.has_value and call.dropout) and call.backend == "triton"
+    return call.edge_attr is not None or call.input_dropout > 0
 
 
 def by_steps(call: Call, inputs: ResRgat, targets: Tensor | None, weighs: bool) -> Aggregate:

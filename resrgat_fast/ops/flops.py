@@ -11,6 +11,7 @@ from ..reference.edgewise_resrgat import EdgewiseResRgat
 from ..reference.fold import Fold
 from ..reference.head_logits import HeadLogits
 from ..reference.khop import KHop, KHopTypes
+from ..reference.node_update import NodeUpdate
 from ..reference.project import Project
 from ..reference.resrgat import ResRgat
 from ..reference.segment_attention import (
@@ -100,6 +101,11 @@ def _widening(inputs: RectifiedSum | GatedSum) -> int:
     return 0 if inputs.edge_map is None else inputs.view.num_edges * inputs.edge_map.numel()
 
 
+def _node_update(inputs: NodeUpdate) -> int:
+    far = 0 if inputs.weight_far is None else inputs.weight_far.numel()
+    return inputs.x.shape[0] * (3 * inputs.weight_x.numel() + far)
+
+
 def _khop_types(inputs: KHopTypes) -> int:
     nodes, types, max_hops = inputs.counts.shape
     return nodes * types * (max_hops + inputs.values.shape[1])
@@ -125,5 +131,6 @@ PRODUCTS: dict[type, Callable[[Any], int]] = {
     HeadLogits: lambda op: op.x.numel() * (1 if op.second is None else 2),
     Sgru: lambda op: op.input.shape[0] * 5 * op.update_weight.numel(),  # four gates, and the update
     KHop: lambda op: (op.node.shape[1] + op.view.num_rows * op.max_hops) * op.values.shape[1],
+    NodeUpdate: _node_update,
     KHopTypes: _khop_types,
 }

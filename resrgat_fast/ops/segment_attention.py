@@ -4,11 +4,10 @@ Backward recomputes the scores, so `sum(alpha * d_alpha)` never comes from a rou
 """
 
 import torch
-from torch import Tensor
 
 from ..backends import Launchers
 from ..core.layout import Gradients
-from ..core.precision import accumulator, cast, linear_into, product_into
+from ..core.precision import accumulator, cast
 from ..core.replay import repeated
 from ..reference.edges import TARGETS, of_each_edge
 from ..reference.segment_attention import (
@@ -25,40 +24,8 @@ from ..reference.segment_attention import segment_attention as reference
 from .op import Op, Tensors
 
 
-def _widened(by: Launchers, inputs: Attention) -> Attention:
-    """For kernels that take neither `edge_weight` nor `value_weight`: their products come first."""
-    if not by.reads_strided:
-        return inputs
-
-    def product(lines: Tensor, weight: Tensor) -> Tensor:
-        out = inputs.query.new_empty(lines.shape[0], weight.shape[0])
-        linear_into(out, lines, weight, None)
-        return out
-
-    if inputs.edge_weight is not None:
-        table = product(inputs.edge_key, inputs.edge_weight)
-        inputs = inputs._replace(edge_key=table, edge_weight=None)
-    if inputs.value_weight is not None:
-        if inputs.residual is not None:
-            raise NotImplementedError("the Triton kernels take no value_weight on masked messages")
-        value = inputs.key.new_empty(inputs.key.shape)
-        linear_into(value, inputs.key, inputs.value_weight, None)
-        inputs = inputs._replace(value=value, value_weight=None)
-    return inputs
-
-
-def _through_product(
-    grad: Tensor, inputs: Attention, into: Gradients, lines: str, weight: str, adds: bool
-) -> None:
-    if (d_lines := into.get(lines)) is not None:
-        product_into(d_lines, grad, cast(getattr(inputs, weight), grad.dtype), adds)
-    if (d_weight := into.get(weight)) is not None:
-        product_into(d_weight, grad.T, cast(getattr(inputs, lines), grad.dtype))
-
-
 def forward(by: Launchers, inputs: Attention) -> Tensors:
     """For the weights, a kernel reports each edge's score, and each target's peak and `1 / sum`."""
-    inputs = _widened(by, inputs)
     view, value = inputs.view, inputs.key if inputs.value is None else inputs.value
     out = value.new_empty(view.num_targets, value.shape[1])
     if not inputs.return_weights:
@@ -76,16 +43,7 @@ def forward(by: Launchers, inputs: Attention) -> Tensors:
 
 def backward(by: Launchers, inputs: Attention, _: Tensors, grads: Tensors, into: Gradients) -> None:
     grad_weights = grads[1] if inputs.return_weights else None
-    wide, products = _widened(by, inputs), {}
-    if wide.edge_key is not inputs.edge_key:
-        products["edge_key"] = torch.empty_like(wide.edge_key)
-    if wide.value is not inputs.value:
-        products["value"] = torch.empty_like(wide.value)
-    by.segment_attention.backward(wide, grads[0], grad_weights, into | products)
-    if "edge_key" in products:
-        _through_product(products["edge_key"], inputs, into, "edge_key", "edge_weight", False)
-    if "value" in products:
-        _through_product(products["value"], inputs, into, "key", "value_weight", True)
+    by.segment_attention.backward(inputs, grads[0], grad_weights, into)
 
 
 def _variant(name: str, inputs: type[Attention]) -> Op[Attention]:
