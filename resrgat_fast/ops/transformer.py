@@ -32,8 +32,9 @@ def backward(
         "key": d_key,
         "value": d_value,
         "edge_key": into.get("edge_key"),
+        "edge_weight": into.get("edge_weight"),
     }
-    by.segment_attention.backward(inputs.attention(query, key, value), grads[0], None, d_attention)
+    segment_attention.backward(by, inputs.attention(query, key, value), (), grads, d_attention)
     by.project.backward(Project(inputs.x, inputs.weight, None), d_parts, into, False)
 
 

@@ -47,6 +47,14 @@ class AttentionDropIn(DropIn):
             check_features(f"the output of {name}", out, ("N", width))
         return out
 
+    def edge_weight(self, features: Tensor) -> Tensor | None:
+        """That of `lin_edge`, if the features are narrow, so that attention can apply it."""
+        weights, width = self.own_weights("lin_edge"), self.heads * self.out_channels
+        if weights is None or weights[1] is not None or not 0 < 2 * features.shape[1] <= width:
+            return None
+        check_features("edge_attr", features, None, weights[0])
+        return weights[0] if weights[0].shape == (width, features.shape[1]) else None
+
     def linked(self, graph: Graph, *maps: str) -> Linked | None:
         """The nodes with an edge, where the linear modules `maps` had best see those alone."""
         found = find_linked(graph, self.heads * self.out_channels)

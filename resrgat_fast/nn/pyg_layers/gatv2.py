@@ -6,8 +6,8 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 from ...core.private import child
-from ...ops.segment_attention import gatv2_attention
-from ...reference.segment_attention import Gatv2Attention
+from ...ops.segment_attention import gatv2_attention, narrow_gatv2_attention
+from ...reference.segment_attention import Gatv2Attention, NarrowGatv2Attention
 from .attention import GatDropIn
 from .base import sides
 
@@ -35,14 +35,22 @@ class GATv2Conv(GatDropIn, pyg.GATv2Conv, stock=pyg.GATv2Conv):
         key = query = self.by_head("lin_l", source)
         if not (self.share_weights and linked is None and isinstance(x, Tensor)):
             query = self.by_head("lin_r", target)
-        view, vector, edge_key = self.view(graph), self.vector("att"), None
+        view, vector, edge_key, weight = self.view(graph), self.vector("att"), None, None
         if edge_attr is not None:
             if child(self, "lin_edge") is None:
                 raise ValueError("edge_attr was passed, but the layer was built without edge_dim")
-            features = self.edge_features(edge_attr, graph, view, vector)
-            edge_key = self.edges_by_head(features, graph, view)
+            edge_key = self.edge_features(edge_attr, graph, view, vector)
+            if (weight := self.edge_weight(edge_key)) is None:
+                edge_key = self.edges_by_head(edge_key, graph, view)
 
         seed, dropout = self.draw(key)
         options = self.heads, float(self.negative_slope), dropout, bool(return_attention_weights)
-        inputs = Gatv2Attention(query, key, edge_key, vector, graph.buffer, seed, view, *options)
-        return self.finish(gatv2_attention(inputs), inputs, graph, root, vector, linked)
+        first: Any = query, key, edge_key, vector
+        last: Any = graph.buffer, seed, view, *options
+        inputs = (
+            Gatv2Attention(*first, *last)
+            if weight is None
+            else NarrowGatv2Attention(*first, weight, *last)  # type: ignore[call-arg]
+        )
+        found = (gatv2_attention if weight is None else narrow_gatv2_attention)(inputs)
+        return self.finish(found, inputs, graph, root, vector, linked)

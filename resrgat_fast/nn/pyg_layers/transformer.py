@@ -14,7 +14,7 @@ from ...core.private import child
 from ...functional.segment_attention import attend
 from ...graph import Graph
 from ...ops.transformer import transformer
-from ...reference.segment_attention import DotAttention
+from ...reference.segment_attention import dot_variant
 from ...reference.transformer import Transformer
 from .attention import AttentionDropIn
 from .base import sides
@@ -54,10 +54,10 @@ class TransformerConv(AttentionDropIn, pyg.TransformerConv, stock=pyg.Transforme
             graph, (source, target) = linked.graph, linked.gather(source, target)
         query, key = self.by_head("lin_query", target), self.by_head("lin_key", source)
         value = self.by_head("lin_value", source)
-        edge_key, (seed, dropout) = self._edge_key(edge_attr, graph), self.draw(query)
+        table, (seed, dropout) = self._edge_table(edge_attr, graph), self.draw(query)
         view, scale = graph.view.reading(PER_SOURCE), self.out_channels**-0.5
         options = view, self.heads, scale, True, dropout, weighs
-        inputs = DotAttention(query, key, value, edge_key, graph.buffer, seed, *options)
+        inputs = dot_variant(query, key, value, *table, graph.buffer, seed, *options)
         out, *weights = attend(inputs, graph)
         out = self.join_heads(out)
         out = out if linked is None else linked.spread(out)
@@ -87,15 +87,18 @@ class TransformerConv(AttentionDropIn, pyg.TransformerConv, stock=pyg.Transforme
             weights.append(own[0])
             biases.append(own[1])
         check_features("x", x, None, weights[0])
-        edge_key, (seed, dropout) = self._edge_key(edge_attr, graph), self.draw(x)
-        tensors = x, torch.cat(weights), torch.cat(biases), edge_key, graph.buffer, seed
+        table, (seed, dropout) = self._edge_table(edge_attr, graph), self.draw(x)
+        tensors = x, torch.cat(weights), torch.cat(biases), *table, graph.buffer, seed
         options = graph.view.reading(PER_SOURCE), self.heads, dropout, working_dtype(x, backend)
         return transformer(Transformer(*tensors, *options), backend)[0]
 
-    def _edge_key(self, edge_attr: Tensor | None, graph: Graph) -> Tensor | None:
+    def _edge_table(self, edge_attr: Any, graph: Graph) -> tuple[Tensor | None, Tensor | None]:
+        """Attention's `edge_key` and `edge_weight`."""
         if child(self, "lin_edge") is None:
-            return None
+            return None, None
         if edge_attr is None:
             raise ValueError(f"edge_attr is missing, but edge_dim is {self.edge_dim}")
         check_features("edge_attr", edge_attr, (graph.num_edges, "C"))
-        return self.by_head("lin_edge", edge_attr, "edge_attr")
+        if (weight := self.edge_weight(edge_attr)) is not None:
+            return edge_attr, weight
+        return self.by_head("lin_edge", edge_attr, "edge_attr"), None
