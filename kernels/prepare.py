@@ -22,8 +22,8 @@ from ..reference.prepare import (
     changes,
     group_by_sorting,
     narrow,
+    sort_by_type,
     sort_edges,
-    sort_rows,
 )
 from .launch import Launch
 from .tiles import block, cdiv, lookup, program_lines
@@ -59,8 +59,11 @@ def _tally(
 
 
 @triton.jit
-def _count_new(table: tl.tensor, size: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """Puts keys into a hash set that is at most half full, and counts the new. 0 is no key."""
+def claim(table: tl.tensor, size: tl.tensor, key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Puts keys into a hash set that is at most half full: their places, and which are new.
+
+    0 is no key.
+    """
     mixed = key.to(tl.uint64) * 0x2545F4914F6CDD1D
     mixed = (mixed ^ (mixed >> 32)) * 0x2545F4914F6CDD1D
     at, new = (mixed >> 30).to(tl.int64) & (size - 1), key * 0
@@ -68,8 +71,8 @@ def _count_new(table: tl.tensor, size: tl.tensor, key: tl.tensor) -> tl.tensor:
         held = tl.atomic_cas(table + at, key * 0, key, sem="relaxed")
         new += ((held == 0) & (key != 0)).to(tl.int64)
         key = tl.where((held == 0) | (held == key), 0, key)
-        at = (at + 1) & (size - 1)
-    return tl.sum(new)
+        at = (at + (key != 0).to(tl.int64)) & (size - 1)
+    return at, new
 
 
 @triton.jit
@@ -86,8 +89,8 @@ def _survey(op: tl.tuple) -> None:
             kind = _read(op, op.edge_type, 2, edge)
         if op.hashed > 0:
             table, pair = degrees + op.targets + op.sources, source * _MAX_TYPES + kind + 1
-            new = _count_new(table, op.hashed, tl.where(live, pair, 0))
-            tl.atomic_add(op.counts + _ROWS, new, sem="relaxed")
+            _, new = claim(table, op.hashed, tl.where(live, pair, 0))
+            tl.atomic_add(op.counts + _ROWS, tl.sum(new), sem="relaxed")
         if op.graph is not None:
             differs = source != lookup(op.graph.source, edge, live)
             differs |= target != lookup(op.graph.target, edge, live)
@@ -247,10 +250,14 @@ def _list_all_rows(
     ids = starts_row.cumsum(0, dtype=torch.int32), arrays.edge_type if view.typed else None
     grid = cdiv(view.num_edges + view.num_sources + 1, _EDGES.value), 1
     _LIST_ROWS(*grid, (), ids, (rows, view.num_sources), graph, view)
-    if view.num_types > FEW_TYPES or rows > FEW_ROWS:
-        return sort_rows(arrays, view, rows)
-    ids = arrays.type_of_row, arrays.type_ptr, arrays.rows_by_type  # type: ignore[assignment]
-    _LIST_TYPES(view.num_types, 1, (), ids, (rows,))
+    list_by_type(arrays.type_of_row, arrays.type_ptr, arrays.rows_by_type, view.num_types, rows)
+
+
+def list_by_type(types: Tensor, ptr: Tensor, members: Tensor, num_types: int, lines: int) -> None:
+    """As `sort_by_type`, where `ptr[0]` is 0 already."""
+    if num_types > FEW_TYPES or lines > FEW_ROWS:
+        return sort_by_type(types, ptr, members, num_types, lines)
+    _LIST_TYPES(num_types, 1, (), (types, ptr, members), (lines,))
 
 
 @Replay

@@ -75,11 +75,11 @@ def sort_edges(arrays: Arrays, view: View) -> Tensor:
     return keys
 
 
-def sort_rows(arrays: Arrays, view: View, rows: int) -> None:
-    """Fills `type_ptr` and `rows_by_type`."""
-    types, order = narrow(arrays.type_of_row[:rows], view.num_types).sort(stable=True)
-    arrays.rows_by_type[:rows].copy_(order)
-    arrays.type_ptr.copy_(pointers(types, view.num_types))
+def sort_by_type(types: Tensor, ptr: Tensor, members: Tensor, num_types: int, lines: int) -> None:
+    """Lists the first `lines` lines type by type in `members`, and bounds each type in `ptr`."""
+    types, order = narrow(types[:lines], num_types).sort(stable=True)
+    members[:lines].copy_(order)
+    ptr.copy_(pointers(types, num_types))
 
 
 def changes(keys: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ def prepare(raw: RawEdges) -> Prepared:
         if view.typed:
             arrays.type_of_row[:rows] = arrays.edge_type[first_edges]
         arrays.source_row_ptr.copy_(pointers(arrays.source_of_row[:rows], raw.sources))
-        sort_rows(arrays, view, rows)
+        sort_by_type(arrays.type_of_row, arrays.type_ptr, arrays.rows_by_type, view.num_types, rows)
     return graph, view
 
 
