@@ -189,6 +189,11 @@ def parameter(module: Module, name: str) -> Any:
     return own[name] if name in own else getattr(module, name)
 
 
+def num_entries(matrix: Tensor) -> int:
+    """Of a sparse tensor, coalesced or not."""
+    return matrix._nnz()
+
+
 def become(layer: Any, kind: type) -> None:
     """Changes a layer's class. Its inspector names that too, and would do so in a pickle."""
     layer.__class__ = layer.inspector._cls = kind
