@@ -12,6 +12,7 @@ from .functional.edge_mlp import edge_mlp
 from .functional.khop import khop_propagate, khop_propagate_types
 from .functional.segment_attention import segment_attention
 from .functional.segment_softmax import scatter_softmax, segment_softmax
+from .functional.typed_product import typed_product
 from .graph import Graph
 from .hop_index import HopIndex
 from .nn.accelerate import accelerate, restore
@@ -48,6 +49,7 @@ __all__ = [
     "scatter_softmax",
     "segment_attention",
     "segment_softmax",
+    "typed_product",
     "use_backend",
 ]
 # Every drop-in is exported. The imports above are for editors.
@@ -63,6 +65,7 @@ for _op in (
     scatter_softmax,
     segment_attention,
     segment_softmax,
+    typed_product,
 ):
     setattr(reference, _op.__name__, use_backend("reference")(_op))
 
