@@ -1,6 +1,6 @@
 // out[i] = the sum over edges e from j to i of factor(e) * values[line(e)], where the factor is
 // weight[e] over the norm. Backward is the same sum by line, of grad[i]; and
-// d_weight[e] = grad[i] . values[line(e)] over the norm.
+// d_weight[e] = grad[i] . values[line(e)] over the norm, also for a dropped loop.
 #include <cmath>
 
 #include "graph.h"
@@ -64,31 +64,45 @@ template <class T>
 struct Weighted {
   const Graph g;
   const Matrix<const T> values;
-  const T *weight, *scale;
+  const T* weight;
+  const Matrix<const T> scale;  // each target's factor, and the weight of its self edge
   const int64_t norm;
 
   explicit Weighted(const Args& args)
       : g(args),
         values(args.matrix<const T>("values")),
         weight(args.pointer<const T>("weight")),
-        scale(args.pointer<const T>("scale")),
+        scale(args.matrix<const T>("scale")),
         norm(args.integer("norm")) {}
 
   INLINE T over_norm(int64_t line, int64_t target) const {
-    return norm == kSum ? 1 : norm == kMean ? scale[target] : scale[target] * scale[line];
+    return norm == kSum ? 1 : norm == kMean ? scale[target][0] : scale[target][0] * scale[line][0];
   }
+  INLINE T of_self(int64_t node) const { return scale[node][1] * over_norm(node, node); }
 };
 
 template <class T>
-void fill_scale(const Graph& g, int64_t norm, T* scale) {
-  const int tasks = tasks_for(g.num_targets + g.drop_loops * g.num_edges / 4);
+void fill_scale(const Weighted<T>& op, T self_weight, Matrix<T> scale) {
+  const Graph& g = op.g;
+  const bool weighs = op.norm == kSymmetric && op.weight;
+  const int tasks = tasks_for(g.num_targets + (weighs || g.drop_loops) * g.num_edges);
   run_ranges(tasks, g.num_targets, [&](int, int64_t begin, int64_t end) {
     for (int64_t target = begin; target < end; ++target) {
       const int64_t first = g.target_ptr[target], last = g.target_ptr[target + 1];
-      int64_t degree = last - first + (target < g.num_self);
-      if (g.drop_loops)
-        degree -= std::count(g.source_of_slot + first, g.source_of_slot + last, target);
-      scale[target] = degree ? 1 / (norm == kMean ? T(degree) : std::sqrt(T(degree))) : 0;
+      double degree = weighs ? 0 : last - first;
+      T own = self_weight;
+      for (int64_t slot = first; weighs && slot < last; ++slot) {
+        const T weight = op.weight[g.edge_of_slot[slot]];
+        const bool dropped = g.drop_loops && g.source_of_slot[slot] == target;
+        own = dropped ? weight : own, degree += dropped ? 0 : weight;
+      }
+      if (!weighs && g.drop_loops) {
+        const int64_t loops = std::count(g.source_of_slot + first, g.source_of_slot + last, target);
+        degree -= loops, own = loops ? 1 : own;
+      }
+      if (target < g.num_self) degree += own;
+      scale[target][0] = degree == 0 ? 0 : 1 / (op.norm == kMean ? degree : std::sqrt(degree));
+      scale[target][1] = own;
     }
   });
 }
@@ -98,7 +112,7 @@ void forward(const Args& args) {
   const Weighted<T> op(args);
   const Graph& g = op.g;
   const auto out = args.matrix<T>("out");
-  if (op.norm != kSum) fill_scale(g, op.norm, args.pointer<T>("scale"));
+  if (op.norm != kSum) fill_scale(op, T(args.real("self_weight")), args.matrix<T>("scale"));
   const int32_t* lines = g.lines == kPerRow ? g.row_of_slot : g.source_of_slot;
   const Split split(g.target_ptr, g.num_targets, g.num_targets, 2, out.cols);
   const SplitRows<T> rows(out, split);
@@ -114,8 +128,7 @@ void forward(const Args& args) {
         const T weight = op.weight ? op.weight[g.edge_of_slot[slot]] : 1;
         terms.add(op.values[line], weight * op.over_norm(line, target));
       }
-      if (piece.starts && target < g.num_self)
-        terms.add(op.values[target], op.over_norm(target, target));
+      if (piece.starts && target < g.num_self) terms.add(op.values[target], op.of_self(target));
       terms.finish();
     });
   });
@@ -142,11 +155,10 @@ void backward(const Args& args) {
         const bool dropped = g.drop_loops && line == target;
         const T share = op.over_norm(line, target);
         if (i + kAhead < g.num_edges) __builtin_prefetch(grad[g.target_by_source[i + kAhead]]);
-        if (d_weight)
-          d_weight[edge] = dropped ? 0 : share * dot(grad[target], op.values[line], grad.cols);
+        if (d_weight) d_weight[edge] = share * dot(grad[target], op.values[line], grad.cols);
         if (!dropped) terms.add(grad[target], op.weight ? share * op.weight[edge] : share);
       }
-      if (piece.starts && line < g.num_self) terms.add(grad[line], op.over_norm(line, line));
+      if (piece.starts && line < g.num_self) terms.add(grad[line], op.of_self(line));
       terms.finish();
     });
   });

@@ -20,8 +20,8 @@ def _read_map(op: tl.tuple, first: tl.constexpr, column: tl.tensor) -> tl.tuple:
     """For each edge feature, what it adds to these columns of the half that starts at `first`."""
     lines = ()
     if op.edge_map is not None:
-        for feature in tl.static_range(op.edge_map.width):
-            lines += (load(op.edge_map, column + first, feature, column < op.src.width),)
+        for feature in tl.static_range(op.edge.width):
+            lines += (load(op.edge_map, feature, column + first, column < op.src.width),)
     return lines
 
 
@@ -37,7 +37,7 @@ def _add_edge(
 ) -> tl.tensor:
     """Adds that half of an edge's widened features. `lines` are from `_read_map`."""
     if op.edge_map is not None:
-        for feature in tl.static_range(op.edge_map.width):
+        for feature in tl.static_range(op.edge.width):
             total += load(op.edge, edge, feature, live) * lines[feature]
     elif op.edge is not None:
         total += load(op.edge, edge, column + first, live & (column < op.src.width))
@@ -126,7 +126,7 @@ def _message_gradients(op: tl.tuple) -> None:
 def _plan(width: int, features: int, gated: bool, by_target: bool) -> Walk:
     (lines, columns), wide = warp_tile(width), 2 * width if gated else width
     matrices = dict.fromkeys(("src", "near", "far", "bias", "out", "second", "grad"), width)
-    matrices |= {"edge": features, "edge_map": features, "d_wide": wide, "scratch": wide}
+    matrices |= {"edge": features, "edge_map": wide, "d_wide": wide, "scratch": wide}
     constants = {"gated": gated, "first_value": wide - width, "columns": columns, "depth": DEPTH}
     kernel, tiles = _sum_messages if by_target else _message_gradients, cdiv(width, columns)
     return Walk(kernel, lines, tiles, matrices, (), (), constants, **options(1))
@@ -148,7 +148,8 @@ def _walk(
     width, features = values.shape[1], 1 if edge is None else edge.shape[1]
     division = split(view.num_edges, view.max_in_degree if by_target else view.max_out_degree)
     scratch = scratch_for(division[1], 2 * width if gated else width, values)
-    matrices = values, *others, *sums, grad, edge, inputs.edge_map, d_wide, scratch
+    by_feature = None if inputs.edge_map is None else inputs.edge_map.T.contiguous()
+    matrices = values, *others, *sums, grad, edge, by_feature, d_wide, scratch
     segments = view.num_targets if by_target else view.num_sources
     _plan(width, features, gated, by_target)(
         segments, division, matrices, (), (), inputs.graph, view

@@ -4,21 +4,21 @@ import torch
 from torch import Tensor
 
 from ..backends import Launchers, backend_of
-from ..core.layout import Gradients
-from ..core.precision import accumulator, sum_into
+from ..core.layout import Gradients, part
+from ..core.precision import accumulator, cast, sum_into
 from ..reference import aggregate as reference
-from ..reference.aggregate import SUM, GatedSum, RectifiedSum, WeightedSum
+from ..reference.aggregate import SUM, SYMMETRIC, GatedSum, RectifiedSum, WeightedSum
 from .op import Op, Tensors
 
 NARROW = 16  # the most edge features that a Triton kernel widens in its registers
 
 
 def forward(by: Launchers, inputs: WeightedSum) -> Tensors:
-    """It keeps each target's power of its degree, if there is a norm."""
+    """Under a norm it keeps two numbers for each target: its factor, and its self edge's weight."""
     values, targets = inputs.values, inputs.view.num_targets
     out, scale = values.new_empty(targets, values.shape[1]), None
     if inputs.norm != SUM:
-        scale = values.new_empty(targets, 1, dtype=accumulator(values.dtype))
+        scale = values.new_empty(targets, 2, dtype=accumulator(values.dtype))
     by.aggregate.forward(inputs, out, scale)
     return out, scale
 
@@ -26,7 +26,17 @@ def forward(by: Launchers, inputs: WeightedSum) -> Tensors:
 def backward(
     by: Launchers, inputs: WeightedSum, kept: Tensors, grads: Tensors, into: Gradients
 ) -> None:
-    by.aggregate.backward(inputs, kept[0], grads[0], into)
+    """A weight also moves its target's degree. For that, with `s = 1 / sqrt(degree)`,
+    `d_degree[i] = -s[i] ** 2 / 2 * (grad[i] . out[i] + values[i] . d_values[i])`.
+    """
+    (scale,), (grad,), d_weight = kept, grads, into.get("weight")
+    if d_weight is None or inputs.norm != SYMMETRIC:
+        return by.aggregate.backward(inputs, scale, grad, into)
+    d_values = into["values"] if "values" in into else torch.empty_like(inputs.values)
+    by.aggregate.backward(inputs, scale, grad, {**into, "values": d_values})
+    terms = cast(forward(by, inputs)[0], scale.dtype).mul_(grad).addcmul_(inputs.values, d_values)
+    slope = terms.sum(1, keepdim=True).mul_(scale[:, :1].square())
+    d_weight.add_(slope.index_select(0, part(inputs.graph, inputs.view, "target")), alpha=-0.5)
 
 
 def rectified_forward(by: Launchers, inputs: RectifiedSum) -> Tensors:

@@ -7,17 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.layout import PER_SOURCE, Ids, Shape, View
-from .edges import SOURCES, TARGETS, edge_list, of_each_edge, sum_by
+from .edges import ROWS, SOURCES, TARGETS, of_each_edge, sum_by
 
-# What a weighted message is divided by: 1, `degree[i]`, or `sqrt(degree[i] * degree[j])`. A degree
-# counts the edges into a node. Where it is 0, the message is 0.
+# What a weighted message is divided by: 1; the number of edges into `i`; or, as in a GCN,
+# `sqrt(degree[i] * degree[j])`, where a degree sums their weights. For 0, the message is 0.
 SUM, MEAN, SYMMETRIC = range(3)
 
 
 class WeightedSum(NamedTuple):
     """`weight[e] * values[line(e)]`, with a line for each source or each row.
 
-    Only a view `PER_SOURCE` may drop loops or have self edges, whose weight is 1.
+    Only `SYMMETRIC` takes a view with self edges. They weigh `self_weight`; but where the view
+    drops a node's loops, its self edge takes the weight of the last.
     """
 
     values: Tensor
@@ -25,6 +26,7 @@ class WeightedSum(NamedTuple):
     graph: Ids
     view: View
     norm: int = SUM
+    self_weight: float = 1.0
 
     def shapes(self) -> tuple[Shape, ...]:
         view = self.view
@@ -73,23 +75,40 @@ def _edge_shapes(inputs: RectifiedSum | GatedSum, width: int) -> tuple[Shape, Sh
 
 
 def weighted_sum(inputs: WeightedSum) -> tuple[Tensor, ...]:
-    values, weight, graph, view, norm = inputs
-    source, target, line = edge_list(graph, view)
-    counts = torch.ones_like(target, dtype=torch.bool)
-    if view.drop_loops:
-        is_self = torch.arange(target.shape[0], device=target.device) >= view.num_edges
-        counts = (source != target) | is_self
-    factor = counts.to(values.dtype)
-    if norm != SUM:
-        degree = sum_by(factor, target, view.num_targets)
-        scale = degree.clamp(min=1).pow(-1.0 if norm == MEAN else -0.5) * (degree > 0)
-        factor = scale.index_select(0, target)
-        factor = factor if norm == MEAN else factor * scale.index_select(0, source)
-    if weight is not None:
-        weight = torch.cat([weight.squeeze(1), weight.new_ones(view.num_self)])
-        factor = factor * weight.where(counts, 0)
-    messages = values.index_select(0, line).where(counts.unsqueeze(1), 0) * factor.unsqueeze(1)
-    return (sum_by(messages, target, view.num_targets),)
+    values, weight, graph, view, norm, _ = inputs
+    line = of_each_edge(SOURCES if view.lines == PER_SOURCE else ROWS, graph, view)
+    target, targets = of_each_edge(TARGETS, graph, view), view.num_targets
+    ones = values.new_ones(view.num_edges, 1)
+    weight = ones if weight is None else weight
+    if norm == SYMMETRIC:
+        return (_symmetric_sum(inputs, weight, line, target),)
+    out = sum_by(values.index_select(0, line) * weight, target, targets)
+    return (out / sum_by(ones, target, targets).clamp(min=1) if norm == MEAN else out,)
+
+
+def _symmetric_sum(inputs: WeightedSum, weight: Tensor, source: Tensor, target: Tensor) -> Tensor:
+    values, nodes = inputs.values, inputs.values.shape[0]
+    if inputs.view.num_self:
+        own = values.new_full((nodes, 1), inputs.self_weight)
+        if inputs.view.drop_loops:
+            is_loop = source == target
+            own = _last_loops(weight, is_loop, target, own)
+            weight = weight.masked_fill(is_loop.unsqueeze(1), 0)
+        selves = torch.arange(nodes, device=values.device)
+        source, target = torch.cat([source, selves]), torch.cat([target, selves])
+        weight = torch.cat([weight, own])
+    degree = sum_by(weight, target, nodes)
+    scale = degree.masked_fill(degree == 0, 1).rsqrt().masked_fill(degree == 0, 0)
+    return sum_by((values * scale).index_select(0, source) * weight, target, nodes) * scale
+
+
+def _last_loops(weight: Tensor, is_loop: Tensor, target: Tensor, own: Tensor) -> Tensor:
+    """The weight of each node's last loop, or `own`. As in PyG, each loop gets that gradient."""
+    nodes = own.shape[0]
+    loops = (torch.arange(weight.shape[0], device=weight.device) + nodes) * is_loop
+    last = torch.arange(nodes, device=own.device).scatter_reduce(0, target.long(), loops, "amax")
+    every = sum_by(weight.where(is_loop.unsqueeze(1), 0), target, nodes)
+    return torch.cat([own, weight.detach()]).index_select(0, last) + (every - every.detach())
 
 
 def rectified_sum(inputs: RectifiedSum) -> tuple[Tensor, ...]:

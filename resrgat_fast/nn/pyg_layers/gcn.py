@@ -1,23 +1,19 @@
 """PyG's `GCNConv`."""
 
-import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 from ...core.arguments import check_features
 from ...core.layout import PER_SOURCE
-from ...core.precision import accumulator, autocasting, cast
+from ...core.precision import autocasting, cast
 from ...core.private import GCN_CACHE, parameter
-from ...functional.segment_attention import may_differentiate
 from ...graph import Graph
 from ...ops.aggregate import weighted_sum
 from ...reference.aggregate import SYMMETRIC, WeightedSum
-from ...reference.edges import SOURCES, TARGETS, of_each_edge
 from ..product import fast_linear
 from .edges import is_adjacency
 from .paths import Reason
@@ -66,51 +62,25 @@ class GCNConv(SummingDropIn, pyg.GCNConv, stock=pyg.GCNConv):
             setattr(self, GCN_CACHE, cache)
             (graph, weight), normalises = self.read_graph(x, *cache), False
 
-        def spread(values: Tensor) -> Tensor:
-            if not normalises:
-                return self.sum_sources(values, weight, graph)
-            if weight is not None:
-                return self._normalised(values, weight, graph, sparse)
-            loops = (graph.view.num_targets, 0, 1) if self.add_self_loops else ()
-            view = graph.view.reading(PER_SOURCE, *loops)
-            return weighted_sum(WeightedSum(values, None, graph.buffer, view, SYMMETRIC))[0]
-
         own, bias = self.own_weights("lin"), parameter(self, "bias")
         if own and own[1] is None and x.shape[1] <= own[0].shape[0] and not autocasting(x.device):
             check_features("x", x, ("N", own[0].shape[-1]), own[0])
-            return fast_linear(spread(x), own[0], bias)
+            return fast_linear(self._sum(x, weight, graph, normalises, sparse), own[0], bias)
         values = self.linear("lin", x)
         if weight is not None or normalises:  # under autocast, PyG's factors widen the messages
             factors = x.dtype if weight is None else weight.dtype
             values = cast(values, torch.promote_types(values.dtype, factors))
-        return spread(values) if bias is None else spread(values) + bias
+        out = self._sum(values, weight, graph, normalises, sparse)
+        return out if bias is None else out + bias
 
-    def _normalised(self, values: Tensor, weight: Tensor, graph: Graph, sparse: bool) -> Tensor:
-        """The sum under `gcn_norm`. In a sparse matrix, a new loop adds to any that is there."""
-        replaces = self.add_self_loops and not sparse
-        view = graph.view.reading(PER_SOURCE, 0, 0, int(replaces))
-        weight = cast(weight, accumulator(weight.dtype)).unsqueeze(1)
-        ones, fill = weight.new_ones(values.shape[0], 1), 2.0 if self.improved else 1.0
-        loop = _loop_weights(weight, ones, fill, graph) if replaces else ones * fill
-
-        def total(lines: Tensor) -> Tensor:
-            out = weighted_sum(WeightedSum(lines, weight, graph.buffer, view))[0]
-            return torch.addcmul(out, lines, loop) if self.add_self_loops else out
-
-        scale = total(ones).pow(-0.5)
-        scale = scale.masked_fill(scale == math.inf, 0)
-        return cast(total(values * scale) * scale, values.dtype)
-
-
-def _loop_weights(weight: Tensor, ones: Tensor, fill: float, graph: Graph) -> Tensor:
-    """`[N, 1]`: that of each node's last loop, or `fill`. PyG gives each loop its gradient."""
-    source, target = (of_each_edge(end, graph.buffer, graph.view) for end in (SOURCES, TARGETS))
-    is_loop = source == target
-    place = torch.arange(1, weight.shape[0] + 1, device=weight.device) * is_loop
-    last = place.new_zeros(ones.shape[0]).scatter_reduce(0, target.long(), place, "amax")
-    loop = F.pad(weight, (0, 0, 1, 0), value=fill).index_select(0, last)
-    if not may_differentiate(weight):
-        return loop
-    view, of_loops = graph.view.reading(PER_SOURCE), weight.where(is_loop.unsqueeze(1), 0)
-    every = weighted_sum(WeightedSum(ones, of_loops, graph.buffer, view))[0]
-    return loop.detach() + (every - every.detach())
+    def _sum(
+        self, values: Tensor, weight: Tensor | None, graph: Graph, normalises: bool, sparse: bool
+    ) -> Tensor:
+        """A new loop replaces a node's own, but adds to it in a sparse matrix."""
+        if not normalises:
+            return self.sum_sources(values, weight, graph)
+        loops = (graph.num_targets, 0, int(not sparse)) if self.add_self_loops else ()
+        view = graph.view.reading(PER_SOURCE, *loops)
+        fill = 2.0 if self.improved and weight is not None else 1.0  # as in PyG
+        weight = None if weight is None else weight[:, None]
+        return weighted_sum(WeightedSum(values, weight, graph.buffer, view, SYMMETRIC, fill))[0]
