@@ -17,10 +17,12 @@ class Launchers:
         loop_features,
         prepare,
         project,
+        rgcn,
         segment_attention,
         segment_softmax,
         segment_sum,
         sgru,
+        typed_product,
     )
 
     reads_strided = True

@@ -48,7 +48,7 @@ def features(work: Workload, example: Example) -> Tensor | None:
 def layers(load: Loader, name: str) -> Iterator[Case]:
     work = load(name)
     for case, example in examples(work):
-        yield _case(work, case, example)
+        yield against_pyg(work, case, example)
 
 
 def _used(layer: Any, arguments: tuple[Any, ...]) -> list[str]:
@@ -59,7 +59,7 @@ def _used(layer: Any, arguments: tuple[Any, ...]) -> list[str]:
     return [name for name, grad in zip(names, grads, strict=True) if grad is not None]
 
 
-def _case(work: Workload, name: str, example: Example) -> Case:
+def against_pyg(work: Workload, name: str, example: Example) -> Case:
     theirs, ours = example.stock().to(work.device), example.ours().to(work.device)
     ours.load_state_dict(theirs.state_dict())
     x, attr = work.random(work.num_nodes, work.width), features(work, example)

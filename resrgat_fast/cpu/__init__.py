@@ -19,10 +19,12 @@ class Launchers:
         node_update,
         prepare,
         project,
+        rgcn,
         segment_attention,
         segment_softmax,
         segment_sum,
         sgru,
+        typed_product,
     )
 
     reads_strided = False
