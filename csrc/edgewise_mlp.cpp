@@ -226,10 +226,10 @@ void backward(const Args& args) {
   auto d_table = shared("table"), d_self = shared("self_vector");
   auto d_node_weight = shared("node_weight"), d_edge_weight = shared("edge_weight");
   auto d_weight_b = shared("weight_b"), d_bias_a = shared("bias_a"), d_bias_b = shared("bias_b");
-  const bool to_vectors = d_attr || d_table || d_self, through_mask = d_x && op.node_weight;
+  const bool has_vectors = d_attr || d_table || d_self, through_mask = d_x && op.node_weight;
   const Packed<T> to_active(op.weight_b.data, 1, 0, width, width, width, 1);
   const Packed<T> to_node(op.node_weight.data, through_mask, 0, width, width, width, 1);
-  const Packed<T> to_edge(op.edge_weight.data, to_vectors, 0, width, 1, edge_dim, width);
+  const Packed<T> to_edge(op.edge_weight.data, has_vectors, 0, width, 1, edge_dim, width);
 
   run_tasks(split.tasks, [&](int task) {
     Block<T> block(op);
@@ -268,19 +268,28 @@ void backward(const Args& args) {
       });
     };
 
-    auto to_vector = [&](int i) LAMBDA {
-      const int64_t id = block.edges[i].id;
-      const bool stored = id < g.num_edges;
-      if (const int64_t next = block.after(i).id; d_attr || d_table || next >= g.num_edges)
-        prefetch(grad_vectors[next], grad_vectors.cols);
-      if (stored ? !d_attr && !d_table : !d_self) return;
-      T* to = !stored  ? d_self.part(task)[0]
-              : d_attr ? d_attr[id]
-                       : d_table.part(task)[op.type_of(id)];
-      if (stored && d_attr) zero(to, edge_dim);
-      to_input(i, to, block.of_edge[i], d_edge[i], grad_vectors ? grad_vectors[id] : nullptr,
-               edge_dim, width);
-      if (stored && d_attr && d_table) add_to(d_table.part(task)[op.type_of(id)], to, edge_dim);
+    // Often only the self vector needs a gradient, so the lines that do are moved together first.
+    auto to_vectors = [&] {
+      int wanted[kBlock], count = 0;
+      for (int i = 0; i < block.count; ++i) {
+        if (block.edges[i].id < g.num_edges ? !d_attr && !d_table : !d_self) continue;
+        if (count < i) copy(scaled[count], scaled[i], width);
+        wanted[count++] = i;
+      }
+      product<T>({scaled[0], scaled.stride, 1}, to_edge[0], d_edge[0], d_edge.stride, count, width,
+                 edge_dim, false);
+      for (int k = 0; k < count; ++k) {
+        const int64_t i = wanted[k], id = block.edges[i].id;
+        prefetch(grad_vectors[block.after(i).id], grad_vectors.cols);
+        const bool stored = id < g.num_edges;
+        T* to = !stored  ? d_self.part(task)[0]
+                : d_attr ? d_attr[id]
+                         : d_table.part(task)[op.type_of(id)];
+        if (stored && d_attr) zero(to, edge_dim);
+        to_input(i, to, block.of_edge[i], d_edge[k], grad_vectors ? grad_vectors[id] : nullptr,
+                 edge_dim, width);
+        if (stored && d_attr && d_table) add_to(d_table.part(task)[op.type_of(id)], to, edge_dim);
+      }
     };
 
     auto finish = [&] {
@@ -307,9 +316,7 @@ void backward(const Args& args) {
       for (int i = 0; d_x && i < count; ++i)
         to_input(i, x_sum[block.edges[i].source], block.node_input(i),
                  through_mask ? d_masked[i] : nullptr, grad[block.edges[i].id], width, 0);
-      if (to_vectors)
-        product(u, to_edge[0], d_edge[0], d_edge.stride, count, width, edge_dim, false);
-      for (int i = 0; to_vectors && i < count; ++i) to_vector(i);
+      if (has_vectors) to_vectors();
     };
 
     const int64_t last = split.position(task + 1) - 1;

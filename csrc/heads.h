@@ -13,6 +13,18 @@ struct HeadGroup {
       : index(index), first(4 * index), count(std::min<int64_t>(4, heads - first)) {
     for (int j = 0; j < 4; ++j) head[j] = first + std::min<int64_t>(j, count - 1);
   }
+
+  // These two take a row with one value for each head.
+  template <class T>
+  INLINE Quad<T> of(const T* row) const {
+    if (count == 4) return load<Quad<T>>(row + first);
+    return Quad<T>{row[head[0]], row[head[1]], row[head[2]], row[head[3]]};
+  }
+  template <class T>
+  INLINE void add(T* row, Quad<T> values) const {
+    if (count == 4) return store(row + first, of(row) + values);
+    for (int j = 0; j < count; ++j) row[first + j] += values[j];
+  }
 };
 
 // totals[j] += a^h * b^h, where head h of a row starts at h * step. A `Shared` b serves all heads.
@@ -54,13 +66,9 @@ INLINE void weighted_sum(T* out, int64_t step, const HeadGroup& group, const T* 
   each<T>(width, columns, column);
 }
 
-// Calls body(cursor, head) over a row of heads. Heads of one channel get scalar cursors.
+// Calls body(cursor, head) over a row of heads.
 template <class T, class F>
 INLINE void each_head(int64_t first, int64_t count, int64_t width, F&& body) {
-  if (width == 1) {
-    for (int64_t h = first; h < first + count; ++h) body(Whole<T, T>{h}, h);
-    return;
-  }
   for (int64_t h = first; h < first + count; ++h)
     each<T>((h + 1) * width, [&](auto at) LAMBDA { body(at, h); }, h * width);
 }

@@ -11,7 +11,8 @@
 #include "segments.h"
 #include "softmax.h"
 
-enum Score { kDot, kProjected, kAdditive };
+// kLogits is GAT's: the additive score of one value for each head, with no weight.
+enum Score { kDot, kProjected, kAdditive, kLogits };
 
 // Targets whose per-head queries are formed together.
 constexpr int kTargetBlock = 48;
@@ -56,7 +57,6 @@ struct Attention {
   Matrix<const T> query, key, value, weight, edge_key, residual, edge_weight, value_weight;
   int64_t score, heads, key_width, value_width;  // the widths are per head
   T scale, slope;
-  std::vector<T> ones;  // GAT's score is GATv2's, with heads of one channel and these as weights
   bool edge_in_value;
   Dropout<T> dropout, message_dropout;
   std::vector<HeadGroup> groups;
@@ -76,13 +76,13 @@ struct Attention {
         residual(args.matrix<const T>("residual")),
         edge_weight(args.matrix<const T>("edge_weight")),
         value_weight(args.matrix<const T>("value_weight")),
-        score(args.integer("score")),
+        score(args.integer("score") == kAdditive && !weight ? int64_t(kLogits)
+                                                            : args.integer("score")),
         heads(args.integer("heads")),
         key_width(query.cols / heads),
         value_width((value ? value : key).cols / heads),
         scale(args.real("scale")),
         slope(args.real("slope")),
-        ones(score == kAdditive && !weight ? heads : 0, 1),
         edge_in_value(args.integer("edge_in_value") && edge_key),
         dropout(args, "dropout", kAttentionStream),
         message_dropout(args, "message_dropout", kMessageStream),
@@ -92,7 +92,6 @@ struct Attention {
         value_map(value_weight, heads, backward, !backward),
         widens(score == kAdditive && edge_weight),
         widening(edge_weight.data, widens, 0, edge_weight.cols, 1, query.cols, edge_weight.cols) {
-    if (!ones.empty()) weight.data = ones.data();
     for (int64_t i = 0; 4 * i < heads; ++i) groups.emplace_back(i, heads);
   }
 
@@ -111,18 +110,24 @@ struct Attention {
     return sum > 0 ? of : of * slope;
   }
 
+  INLINE Quad<T> logits(const HeadGroup& group, const T* q, const T* k, const T* edge) const {
+    return edge ? group.of(q) + (group.of(k) + group.of(edge)) : group.of(q) + group.of(k);
+  }
+
   template <Score S>
   INLINE Quad<T> score_of(const HeadGroup& group, const Probe<T>& probe, const T* k,
                           const T* edge) const {
     const T* q = probe.line;
     Vec<T> totals[4] = {};
+    if constexpr (S == kLogits) {
+      const Quad<T> sum = logits(group, q, k, edge);
+      return leaky(sum, sum);
+    }
     if constexpr (S == kAdditive) {
       auto term = [&](auto at) LAMBDA {
         const auto sum = edge ? at(q) + (at(k) + at(edge)) : at(q) + at(k);
         return at(weight.data) * leaky(sum, sum);
       };
-      auto head = [&](int j) LAMBDA { return term(Whole<T, T>{group.head[j]}); };
-      if (key_width == 1) return Quad<T>{head(0), head(1), head(2), head(3)};
       each<T>(key_width, [&](auto at) LAMBDA {
         UNROLL for (int j = 0; j < 4; ++j) {
           auto shifted = at;
@@ -249,6 +254,8 @@ void with_score(int64_t score, F&& body) {
     body(std::integral_constant<Score, kDot>{});
   else if (score == kProjected)
     body(std::integral_constant<Score, kProjected>{});
-  else
+  else if (score == kAdditive)
     body(std::integral_constant<Score, kAdditive>{});
+  else
+    body(std::integral_constant<Score, kLogits>{});
 }

@@ -164,7 +164,7 @@ class Backward {
           to_edge[i] = narrows  ? narrowing[edges.table[i]]
                        : d_edge ? edge_sum[edges.table[i]]
                                 : unused[0];
-        if (S == kAdditive && first) zero(d_q, op.query.cols);
+        if (S >= kAdditive && first) zero(d_q, op.query.cols);
         for (const HeadGroup& group : op.groups) {
           const Running<Q>& state = states[group.index];
           const Q inverse = state.inverse(), mean = state.dot * inverse;
@@ -172,6 +172,11 @@ class Backward {
             T *left = terms[edges.slot[i]] + group.first, *right = left + terms.cols / 2;
             Q alpha = (weighed ? load<Q>(left) : state.weight(load<Q>(left))) * inverse;
             d_scores[i] = alpha * (load<Q>(right) - mean) * op.scale;
+            if constexpr (S == kLogits) {  // past the rectifier, so the second pass only adds
+              d_scores[i] = op.leaky(op.logits(group, q, edges.key[i], edges.edge[i]), d_scores[i]);
+              group.add(d_q, d_scores[i]);
+              if (d_edge) group.add(to_edge[i], d_scores[i]);
+            }
             if (op.dropout) alpha *= op.keep(group, edges.id[i]);
             store(left, d_scores[i]), store(right, alphas[i] = alpha);
             if constexpr (S == kAdditive) {
@@ -184,13 +189,13 @@ class Backward {
                 at.add(d_q, d_sum), at.add(d_w, d_score * op.leaky(sum, sum));
                 if (edge) at.add(d_a, d_sum);
               });
-            } else if (d_edge && !op.edge_map) {
+            } else if (S != kLogits && d_edge && !op.edge_map) {
               add_by_head(to_edge[i], left, q, group.first, group.count, width);
               if (op.edge_in_value)
                 add_by_head(to_edge[i], right, d_out.line, group.first, group.count, width);
             }
           }
-          if (S == kAdditive) continue;
+          if (S >= kAdditive) continue;
           if (S == kProjected)
             weighted_sum<true>(d_wide[row], full, group, edges.key, d_scores, edges.count, full,
                                !first);
@@ -213,7 +218,7 @@ class Backward {
         }
         if (narrows) narrowing.pass(false);
         // These come last, because the chunk's gradients may overwrite its own lines.
-        for (int i = 0; S != kAdditive && op.edge_map && d_edge && i < edges.count; ++i) {
+        for (int i = 0; op.edge_map && d_edge && i < edges.count; ++i) {
           const T *d_score = terms[edges.slot[i]], *alpha = d_score + terms.cols / 2;
           T* to = edge_sum[edges.table[i]];
           add_probes<true>(to, d_score, query.narrow, nullptr, op.heads, features);
@@ -407,6 +412,8 @@ class Backward {
     const T* q = op.query[target];
     if constexpr (S == kDot) {
       add_by_head(to, d_score, q, 0, op.heads, op.key_width);
+    } else if constexpr (S == kLogits) {
+      for (const HeadGroup& group : op.groups) group.add(to, load<Q>(d_score + group.first));
     } else if constexpr (S == kAdditive) {
       each_head<T>(0, op.heads, op.key_width, [&](auto at, int64_t h) LAMBDA {
         const auto sum = edge ? at(q) + (at(k) + at(edge)) : at(q) + at(k);
@@ -423,10 +430,11 @@ class Backward {
 
   INLINE void prefetch_edge(int64_t target, int64_t slot) const {
     if (S == kProjected && by_edge) return prefetch(by_edge[g.edge_of_slot[slot]], by_edge.cols);
-    if (S == kAdditive && op.widens) prefetch(op.edge_key[g.edge_of_slot[slot]], op.edge_key.cols);
+    if (S == kAdditive && op.edge_key)
+      prefetch(op.edge_key[g.edge_of_slot[slot]], op.edge_key.cols);
     prefetch(terms[slot], terms.cols);
     prefetch(grad[target], grad.cols);
-    if (S != kProjected) prefetch(op.query[target], op.query.cols);
+    if (S == kDot || S == kAdditive) prefetch(op.query[target], op.query.cols);
   }
 
   const Attention<T>& op;

@@ -6,10 +6,9 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from cases import (
-    RELATIONS,
     TOLERANCE,
+    Case,
     Conv,
-    PygLayer,
     Trial,
     assert_close,
     having,
@@ -41,15 +40,24 @@ class Narrow(Conv):
         return super().expected(edge_index, edge_type, x, attr[:, : self.features])
 
 
-class NarrowPyg(PygLayer):
-    def __init__(self, width, heads, name, features=3, **options):
-        super().__init__(width, heads, name)
-        options |= getattr(rf, name).example(width, heads, features, RELATIONS)
-        self.layer, self.stock = getattr(rf, name)(**options), [getattr(pyg, name)(**options)]
-        self.features = features
+class NarrowPyg(Case):
+    lines, features = ("node", "edge"), 3
 
-    def edge_data(self, edge_type, edge_attr):
-        return {"edge_attr": edge_attr[:, : self.features]}
+    def __init__(self, width, heads, name, **options):
+        super().__init__(width, heads)
+        sizes, options = (width, width // heads, heads), options | {"edge_dim": self.features}
+        self.layer = getattr(rf, name)(*sizes, **options)
+        self.stock = [getattr(pyg, name)(*sizes, **options)]
+
+    def forward(self, edges, edge_type, x, attr):
+        return self.layer(x, edges, attr[:, : self.features])
+
+    def expected(self, edge_index, edge_type, x, attr):
+        state, inputs = (
+            dict(self.layer.named_parameters()),
+            (x, edge_index, attr[:, : self.features]),
+        )
+        return torch.func.functional_call(self.stock[0], state, inputs)
 
 
 THREE = {
