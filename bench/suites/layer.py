@@ -1,6 +1,8 @@
 """ResRGATConv against the plain layer: as it comes, with each option, and at ten times the size."""
 
 import copy
+import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,13 +13,20 @@ from torch.nn.utils import prune
 import resrgat_fast as rf
 from bench.baselines import eager_and_compiled
 from bench.expert import ExpertResRGAT
-from bench.measure import OURS, Case, Contender, Timing
+from bench.measure import MB, OURS, Case, Contender, Timing
 from bench.workloads import Loader, Workload
-from resrgat_fast.plain import PlainResRGAT
+from resrgat_fast.plain import PlainResRGAT, PlainSGRU
 
-DROPOUTS = ("dropout", "input_dropout", "attention_dropout")
+DROPOUTS = ("dropout", "attention_dropout")
 FLOOR_PRODUCTS = 15
 STACK_DEPTH = 16
+EDGE_DIM = 16
+# Where edges of one source and type differ in their messages or their values.
+PER_EDGE: dict[str, dict[str, Any]] = {
+    f"{EDGE_DIM} features": {"edge_dim": EDGE_DIM},
+    "input_dropout": {"input_dropout": 0.1},
+    "value_transform, dropout": {"value_transform": True, "dropout": 0.1},
+}
 
 
 def _conv(work: Workload, **options: Any) -> rf.ResRGATConv:
@@ -28,7 +37,7 @@ def _leaves(module: torch.nn.Module, *inputs: Tensor | None) -> list[Tensor]:
     return [t for t in (*inputs, *module.parameters()) if t is not None and t.requires_grad]
 
 
-def _against_plain(
+def against_plain(
     name: str,
     work: Workload,
     conv: rf.ResRGATConv,
@@ -59,7 +68,7 @@ def layer(load: Loader, name: str) -> Iterator[Case]:
         for _ in range(FLOOR_PRODUCTS):
             torch.mm(x, weight, out=product)
 
-    case = _against_plain("layer", work, conv, x)
+    case = against_plain("layer", work, conv, x)
     case.contenders.insert(1, Contender(OURS, "raw edges", raw, leaves))
     case.contenders += eager_and_compiled("expert", ExpertResRGAT(conv, work), [x], leaves)
     case.contenders.append(Contender("floor", "", floor, results=None, memory=False))
@@ -85,24 +94,32 @@ def saved_share(timings: list[Timing]) -> dict[str, float]:
 
 def defaults(load: Loader, name: str) -> Iterator[Case]:
     work = load(name)
-    yield _against_plain("layer", work, _conv(work))
+    yield against_plain("layer", work, _conv(work))
 
 
 def wide(load: Loader, name: str) -> Iterator[Case]:
     work = load(name)
     x = work.random(work.num_nodes, work.width)
-    yield _against_plain("inference", work, _conv(work).eval().requires_grad_(False), x.detach())
+    yield against_plain("inference", work, _conv(work).eval().requires_grad_(False), x.detach())
 
     for kind in DROPOUTS:
         conv = _conv(work, **{kind: 0.1})
-        case = _against_plain(kind, work, conv)
+        case = against_plain(kind, work, conv)
+        case.stochastic = conv
+        yield case
+
+    for kind, options in PER_EDGE.items():
+        conv, edge_attr = _per_edge(work, options)
+        case = against_plain(kind, work, conv, edge_attr=edge_attr)
         case.stochastic = conv
         yield case
 
     edge_attr = work.random(work.num_edges, work.width)
-    yield _against_plain("edge_attr", work, _conv(work), edge_attr=edge_attr)
-    yield _against_plain("sgru", work, _conv(work, update="sgru"))
-    yield _against_plain("pruned", work, _pruned(_conv(work)))
+    yield against_plain("edge_attr", work, _conv(work), edge_attr=edge_attr)
+    yield against_plain("sgru", work, _conv(work, update="sgru"))
+    yield _sgru_alone(work)
+    yield _many_heads(work)
+    yield against_plain("pruned", work, _pruned(_conv(work)))
     yield _bfloat16(work)
     yield _stack(work)
 
@@ -110,9 +127,59 @@ def wide(load: Loader, name: str) -> Iterator[Case]:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            yield _against_plain("one-thread", work, _conv(work))
+            yield against_plain("one-thread", work, _conv(work))
         finally:
             torch.set_num_threads(threads)
+
+
+def _per_edge(work: Workload, options: dict[str, Any]) -> tuple[rf.ResRGATConv, Tensor | None]:
+    """The layer, and any features. They are data, so they get no gradient."""
+    features = work.random(work.num_edges, EDGE_DIM).detach() if "edge_dim" in options else None
+    return _conv(work, **options), features
+
+
+def per_edge(load: Loader, name: str) -> Iterator[Case]:
+    """Ours alone, against itself with types alone. `wide` checks each against the plain layer."""
+    work = dataclasses.replace(load, width=load.width or 64)(name)
+    x = work.random(work.num_nodes, work.width)
+    forms = {"types alone": {}, **PER_EDGE}
+
+    def ours(form: str) -> Contender:
+        conv, edge_attr = _per_edge(work, forms[form])
+        forward = functools.partial(conv, x, work.graph, edge_attr=edge_attr)
+        return Contender(OURS, form, forward, _leaves(conv, x), results=None)
+
+    def figures(timings: list[Timing]) -> dict[str, float]:
+        found, tensor_mb = {}, work.num_edges * work.width * x.itemsize / MB
+        for form, timing in zip(PER_EDGE, timings[1:], strict=True):
+            if timing.median_ms and timing.saved_mb and timings[0].median_ms:
+                found[f"{form}: time / types alone"] = timing.median_ms / timings[0].median_ms
+                found[f"{form}: saved / [E, D]"] = timing.saved_mb / tensor_mb
+        return found
+
+    yield Case("per-edge", name, work.sizes, [ours(form) for form in forms], derive=figures)
+
+
+def _sgru_alone(work: Workload) -> Case:
+    unit = rf.SGRU(work.width).to(work.device)
+    args = [work.random(work.num_nodes, work.width) for _ in range(2)]
+    leaves = _leaves(unit, *args)
+    contenders = [
+        Contender(OURS, "", lambda: unit(*args), leaves),
+        *eager_and_compiled("plain", PlainSGRU(unit), args, leaves),
+    ]
+    return Case("sgru alone", work.name, work.sizes, contenders)
+
+
+def _many_heads(work: Workload) -> Case:
+    def peak_share(timings: list[Timing]) -> dict[str, float]:
+        ours, eager = timings[0].peak_mb, timings[1].peak_mb
+        return {"peak / plain eager": ours / eager} if ours and eager else {}
+
+    work = dataclasses.replace(work, width=256, heads=64)
+    case = against_plain("64 heads", work, _conv(work))
+    case.derive = peak_share
+    return case
 
 
 def _pruned(conv: rf.ResRGATConv) -> rf.ResRGATConv:
@@ -125,7 +192,7 @@ def _pruned(conv: rf.ResRGATConv) -> rf.ResRGATConv:
 def _bfloat16(work: Workload) -> Case:
     conv = _conv(work).bfloat16()
     x = work.random(work.num_nodes, work.width).detach().bfloat16().requires_grad_()
-    case = _against_plain("bfloat16", work, conv, x)
+    case = against_plain("bfloat16", work, conv, x)
     # Plain bfloat16 is too rough to be the truth, so ours is held to the same values in float32.
     exact, exact_x = PlainResRGAT(copy.deepcopy(conv).float()), x.detach().float().requires_grad_()
     args = (exact_x, work.edge_index, work.edge_type)
@@ -158,7 +225,7 @@ def scaling(load: Loader, name: str) -> Iterator[Case]:
         conv, x = _conv(work), work.random(work.num_nodes, work.width)
         return Contender(OURS, form, lambda: conv(x, work.graph), _leaves(conv, x), results=None)
 
-    def per_edge(timings: list[Timing]) -> dict[str, float]:
+    def by_edge(timings: list[Timing]) -> dict[str, float]:
         fields = {"time": "median_ms", "peak": "peak_mb", "saved": "saved_mb"}
         pairs = {label: [getattr(t, field) for t in timings] for label, field in fields.items()}
         return {
@@ -168,4 +235,4 @@ def scaling(load: Loader, name: str) -> Iterator[Case]:
         }
 
     sizes = {**small.sizes, "edges at 10x": large.num_edges}
-    yield Case("scaling", name, sizes, [ours(small, "1x"), ours(large, "10x")], derive=per_edge)
+    yield Case("scaling", name, sizes, [ours(small, "1x"), ours(large, "10x")], derive=by_edge)

@@ -14,6 +14,7 @@ from ..reference.khop import KHop, KHopTypes
 from ..reference.node_update import NodeUpdate
 from ..reference.project import Project
 from ..reference.resrgat import ResRgat
+from ..reference.rgcn import Rgcn
 from ..reference.segment_attention import (
     Attention,
     DotAttention,
@@ -26,6 +27,7 @@ from ..reference.segment_attention import (
 )
 from ..reference.sgru import Sgru
 from ..reference.transformer import Transformer
+from ..reference.typed_product import TypedProduct
 
 
 def _linear(inputs: Project | Transformer) -> int:
@@ -106,6 +108,10 @@ def _node_update(inputs: NodeUpdate) -> int:
     return inputs.x.shape[0] * (3 * inputs.weight_x.numel() + far)
 
 
+def _typed(inputs: TypedProduct | Rgcn) -> int:
+    return num_lines(inputs.view) * inputs.weight.shape[1] * inputs.weight.shape[2]
+
+
 def _khop_types(inputs: KHopTypes) -> int:
     nodes, types, max_hops = inputs.counts.shape
     return nodes * types * (max_hops + inputs.values.shape[1])
@@ -132,5 +138,7 @@ PRODUCTS: dict[type, Callable[[Any], int]] = {
     Sgru: lambda op: op.input.shape[0] * 5 * op.update_weight.numel(),  # four gates, and the update
     KHop: lambda op: (op.node.shape[1] + op.view.num_rows * op.max_hops) * op.values.shape[1],
     NodeUpdate: _node_update,
+    TypedProduct: _typed,
+    Rgcn: lambda op: _typed(op) + (0 if op.root is None else op.x.shape[0] * op.root.numel()),
     KHopTypes: _khop_types,
 }

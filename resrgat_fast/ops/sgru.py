@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..backends import Launchers
 from ..core.layout import Gradients
-from ..core.precision import cast, linear_into, product_into, sum_into
+from ..core.precision import cast
 from ..reference import sgru as reference
-from ..reference.project import Project
+from ..reference.project import Parts, Project
 from ..reference.sgru import GatedMix, GatedNorm, Sgru
 from .op import Op, Tensors
 from .project import divide
@@ -42,7 +42,8 @@ def forward(by: Launchers, inputs: Sgru) -> Tensors:
     gated = torch.empty_like(joined)
     by.sgru.norm_forward(inputs.update_norm(reset), gated)
     update = joined.new_empty(lines, width)
-    linear_into(update, gated, inputs.update_weight, inputs.update_bias)
+    projection = Project(gated, inputs.update_weight, inputs.update_bias, 1)
+    by.project.forward(projection, Parts((update,), update))
     out = inputs.input.new_empty(lines, width)
     by.sgru.mix_forward(GatedMix(inputs.input, inputs.state, mix, update), out)
     return out, joined, gates, gated, update
@@ -62,11 +63,9 @@ def backward(by: Launchers, inputs: Sgru, kept: Tensors, grads: Tensors, into: G
     mixing = GatedMix(inputs.input, inputs.state, mix, update)
     by.sgru.mix_backward(mixing, grads[0], {**first, "gates": d_mix, "update": d_update})
 
-    product_into(d_normed, d_update, cast(inputs.update_weight, inputs.dtype))
-    if (d_weight := into.get("update_weight")) is not None:
-        product_into(d_weight, d_update.T, gated)
-    if (d_bias := into.get("update_bias")) is not None:
-        sum_into(d_bias, d_update)
+    linear = {"x": d_normed, "weight": into.get("update_weight"), "bias": into.get("update_bias")}
+    projection = Project(gated, inputs.update_weight, None, 1)
+    by.project.backward(projection, Parts((d_update,), d_update), linear, False)
     norm = {"weight": into.get("update_norm_weight"), "bias": into.get("update_norm_bias")}
     from_norm = {**second, **norm, "gates": d_reset}
     by.sgru.norm_backward(inputs.update_norm(reset), d_normed, first, from_norm)
