@@ -201,6 +201,12 @@ def test_stock_may_run_out_of_memory(monkeypatch):
     assert result.speedup is None and result.layers[0].on_kernels and "out of memory" in str(result)
 
 
+def test_a_stack_of_ours_lists_its_layers_and_takes_a_prepared_graph():
+    x, edges = inputs()
+    result = rf.compare(rf.ResRGAT(4, 2), x, rf.Graph(edges, None, 9))
+    assert [layer.name for layer in result.layers] == ["layers.0", "layers.1"]
+
+
 def test_a_prepared_graph_is_refused_for_pygs_sake():
     x, edges = inputs()
     with pytest.raises(TypeError, match="pass edge_index"):

@@ -24,6 +24,7 @@ from .accelerate import check_model, is_ours, swap, why_left
 from .modules import why_propagate
 from .pyg_layers import DropIn
 from .pyg_layers.paths import Reason, Removable, recording
+from .resrgat import ResRGAT
 
 SECONDS = 2.0  # for timing both models. Each takes three steps at least.
 
@@ -133,22 +134,24 @@ class _Trial:
         self.leaves = [*self.model.parameters(), *copies.values()]
 
     def forward(self) -> list[Tensor]:
-        torch.clear_autocast_cache()
         args, kwargs = _map(lambda tensor: tensor, self.arguments)
-        return _tensors(self.model(*args, **kwargs))
+        outs = _tensors(self.model(*args, **kwargs))
+        torch.clear_autocast_cache()
+        return [t if t.layout is torch.strided else t.to_sparse().coalesce().values() for t in outs]
 
     def evaluate(self) -> list[Tensor]:
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
         with torch.no_grad():
-            outs = [out.to_dense().cpu().double() for out in self.forward() if out.numel()]
+            outs = [out for out in self.forward() if out.numel()]
         for module, training in modes.items():
             module.training = training
-        return outs
+        scores = [out for out in outs if out.is_floating_point()]  # ids would hide their scale
+        return [out.cpu().double() for out in scores or outs]
 
     def step(self) -> bool:
         """Forward, and backward if there is anything to differentiate."""
-        outs = [out for out in self.forward() if out.requires_grad and out.layout is torch.strided]
+        outs = [out for out in self.forward() if out.requires_grad]
         torch.autograd.backward(outs, [torch.ones_like(out) for out in outs])
         for leaf in self.leaves:
             leaf.grad = None
@@ -235,7 +238,7 @@ def _compare(
     layers = [
         _path(name, layer, paths.get(layer, []), backend_for(device))
         for name, layer in ours.model.named_modules()
-        if isinstance(layer, MessagePassing)
+        if isinstance(layer, MessagePassing) and not isinstance(layer, ResRGAT)  # a mere stack
     ]
     step = f"{'forward and backward' if differentiates else 'forward'} on {device}"
     return Comparison(layers, step, next(iter(others), None), cost, difference, _largest(found))
