@@ -116,6 +116,11 @@ def _problems(setting: Setting) -> dict[str, Problem]:
             lambda index, q, k, v: rf.segment_attention(q, k, v, index), heads, heads, heads
         ),
         "aggregate": _op(_aggregate, nodes, edges, (2 * width, 3)),
+        "typed_product": _op(
+            lambda index, x, w: rf.typed_product(x, w, index.graph.edge_type),
+            edges,
+            (*types, width),
+        ),
         "khop_propagate": _op(lambda index, v, w: rf.khop_propagate(v, w, index), edges, weights),
         "khop_propagate_types": _op(
             lambda index, v, w: rf.khop_propagate_types(v, w, index), types, weights

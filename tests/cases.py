@@ -258,6 +258,20 @@ class AggregateGated(Case):
         return dense.total(gate * (values[source] + in_value), target, len(values))
 
 
+class TypedProduct(Case):
+    lines, typed, prepares = ("edge",), True, False
+
+    def __init__(self, width, heads):
+        super().__init__(width, heads)
+        self.weight = nn.Parameter(torch.randn(RELATIONS, width, width) / width**0.5)
+
+    def forward(self, edges, edge_type, x):
+        return rf.typed_product(x, self.weight, edges.edge_type if edge_type is None else edge_type)
+
+    def expected(self, edge_index, edge_type, x):
+        return (x.unsqueeze(1) @ self.weight[edge_type]).squeeze(1)
+
+
 def without_idle_parameters(layer):
     """PyG's `RGATConv` holds these whatever its options, and leaves one of them unset."""
     for key in ("w", "l1", "b1", "l2", "b2") if isinstance(layer, pyg.RGATConv) else ():
@@ -311,6 +325,7 @@ PUBLIC = {
     "edge_mlp": EdgeMlp,
     "segment_attention": SegmentAttention,
     "aggregate": Aggregate,
+    "typed_product": TypedProduct,
     "SGRU": Sgru,
     "ResRGATConv": Conv,
     "ResRGAT": having(Stack, num_layers=2, edge_attr=True),
@@ -347,7 +362,7 @@ DROPOUT = {
     "ResRGATConv-value_dropout": having(Conv, dropout=0.3, value_transform=True),
 }
 CASES = PUBLIC | OPTIONS | DROPOUT
-ON_EDGES = [name for name in PUBLIC if name != "SGRU"]
+ON_EDGES = [name for name in PUBLIC if name not in ("SGRU", "typed_product")]
 LAYERS = [name for name in PUBLIC if name[0].isupper()]
 
 

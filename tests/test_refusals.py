@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.no_kernel, pytest.mark.filterwarnings("ignore:.*runs P
 
 ON_GRAPHS = [name for name in ON_EDGES if not name.endswith("softmax")]
 ON_ONE_GRAPH = [name for name in ON_GRAPHS if CASES[name](2, 1).prepares]
-TYPED = [name for name in PUBLIC if CASES[name](2, 1).typed]
+TYPED = [name for name in ON_EDGES if CASES[name](2, 1).typed]
 
 
 @contextlib.contextmanager

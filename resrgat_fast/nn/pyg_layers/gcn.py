@@ -33,6 +33,14 @@ class GCNConv(SummingDropIn, pyg.GCNConv, stock=pyg.GCNConv):
     ) -> dict[str, Any]:
         return {"in_channels": width, "out_channels": width}
 
+    def stock_is_faster(self, x: Any, edge_index: Any) -> bool:
+        if self.normalize and getattr(self, GCN_CACHE) is None and is_adjacency(edge_index):
+            return False  # PyG sorts the matrix to normalise it
+        return super().stock_is_faster(x, edge_index)
+
+    def sums_learned(self, source: Any) -> bool:
+        return super().sums_learned(source) or any(p.requires_grad for p in self.lin.parameters())
+
     def why_stock(self, x: Any, edge_index: Any, *others: Any) -> Reason:
         if not isinstance(x, Tensor):
             return "x is not a dense matrix"

@@ -1,21 +1,40 @@
 """What the layers share that sum, or average, a line for each source."""
 
+from typing import Any
+
+import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 
 from ...core.layout import PER_SOURCE
 from ...core.precision import autocasting
-from ...core.private import child
+from ...core.private import child, num_entries
 from ...graph import Graph
 from ...ops.aggregate import weighted_sum
 from ...reference.aggregate import MEAN, SUM, WeightedSum
-from .base import DropIn
+from .base import DropIn, sides
+from .edges import is_adjacency
 from .paths import Reason, Removable
+
+FEW_ENTRIES = 8000  # of a sparse matrix
 
 
 class SummingDropIn(DropIn):
     edge_data: tuple[str, ...] = ()  # type: ignore[misc]
     matrix_values = "edge_weight"
+
+    def stock_is_faster(self, x: Any, edge_index: Any) -> bool:
+        """PyG's product with a sparse matrix needs no sort. Only its backward on a CPU is slow."""
+        if not is_adjacency(edge_index):
+            return super().stock_is_faster(x, edge_index)
+        if not (edge_index.is_cpu and torch.is_grad_enabled()):
+            return True
+        is_differentiated = edge_index.requires_grad or self.sums_learned(sides(x)[0])
+        return not is_differentiated or num_entries(edge_index) < FEW_ENTRIES
+
+    def sums_learned(self, source: Any) -> bool:
+        """Whether the lines that PyG sums need a gradient."""
+        return getattr(source, "requires_grad", False)
 
     def sum_sources(self, values: Tensor, weight: Tensor | None, graph: Graph) -> Tensor:
         norm = MEAN if type(child(self, "aggr_module")) is pyg.MeanAggregation else SUM
