@@ -56,6 +56,100 @@ struct List {
   int64_t size;
 };
 
+// Up to 64 consecutive nodes that no path leaves, such as a few molecules of a batch. A set of
+// them is one word, so all are searched together, and with no branch that depends on the edges.
+class Island {
+ public:
+  static constexpr int kSize = 64;
+
+  Island(const int32_t* ptr, const int32_t* next, int64_t nodes, int max_hops)
+      : ptr_(ptr), next_(next), nodes_(nodes), max_hops_(std::min(max_hops, kSize)) {}
+
+  // Moves to the island of `start`, if it has one. Starts must not fall.
+  bool holds(int64_t start) {
+    if (start < end_) return true;
+    if (start < next_try_) return false;
+    if (!survey(start)) return next_try_ = start + kSize / 4, false;
+    search();
+    return true;
+  }
+
+  int64_t count(int64_t start) const {
+    return __builtin_popcountll(within_[levels_ - 1][start - begin_]);
+  }
+
+  // Both arrays need room for 2 * kSize.
+  int64_t list(int64_t start, int32_t* node, uint8_t* distance) const {
+    const int32_t begin = begin_;
+    uint64_t nearer = 0;
+    int64_t found = 0;
+    for (int level = 0, levels = levels_; level < levels; ++level) {
+      const uint64_t within = within_[level][start - begin];
+      uint64_t shell = within & ~nearer;
+      const int64_t end = found + __builtin_popcountll(shell);
+      do {
+        std::memset(distance + found, level, kStep);
+        UNROLL for (int j = 0; j < kStep; ++j, shell &= shell - 1) node[found++] =
+            begin + __builtin_ctzll(shell | 1ull << 63);
+      } while (shell);
+      found = end, nearer = within;
+    }
+    return found;
+  }
+
+ private:
+  static constexpr int kStep = 4;  // nodes that are listed at a time; most shells have fewer
+
+  // Finds the longest island that begins with the first node which `start` needs.
+  bool survey(int64_t start) {
+    int64_t low = start, high = start;
+    auto fits = [&](int64_t v) {
+      for (int32_t i = ptr_[v]; i < ptr_[v + 1] && high - low < kSize; ++i)
+        low = std::min<int64_t>(low, next_[i]), high = std::max<int64_t>(high, next_[i]);
+      return high - low < kSize;
+    };
+    for (int64_t below = start, above = start; below > low || above <= high;)
+      if (!fits(below > low ? --below : above++)) return false;
+    begin_ = low, end_ = high + 1;
+    for (int64_t v = end_; v < nodes_; ++v) {
+      high = std::max(high, v);
+      if (!fits(v) || low < begin_) break;
+      if (high == v) end_ = v + 1;
+    }
+    return true;
+  }
+
+  void search() {
+    const int size = end_ - begin_;
+    int links = 0;
+    for (int v = 0; v < size; ++v) {
+      uint64_t near = within_[0][v] = 1ull << v;
+      for (int32_t i = ptr_[begin_ + v]; i < ptr_[begin_ + v + 1]; ++i) {
+        const int other = next_[i] - begin_;
+        link_[links] = {uint8_t(v), uint8_t(other)};
+        links += !(near >> other & 1), near |= 1ull << other;
+      }
+    }
+    for (levels_ = 1; levels_ < max_hops_; ++levels_) {
+      const uint64_t* last = within_[levels_ - 1];
+      uint64_t *within = within_[levels_], sum = 0;
+      std::copy_n(last, size, within);
+      for (int i = 0, previous = -1; i < links; ++i) {
+        const auto [v, other] = link_[i];
+        sum = (sum & -uint64_t(v == previous)) | last[v] | last[other];
+        within[v] = sum, previous = v;
+      }
+      if (std::equal(last, last + size, within)) break;
+    }
+  }
+
+  const int32_t *ptr_, *next_;
+  int64_t nodes_, begin_ = 0, end_ = 0, next_try_ = 0;
+  int max_hops_, levels_ = 0;
+  std::array<uint8_t, 2> link_[kSize * kSize];
+  uint64_t within_[kSize][kSize];  // by distance and node
+};
+
 class Search {
  public:
   // Upstream to a receiver's origins, or with `by_origin` downstream to an origin's receivers.
@@ -65,16 +159,21 @@ class Search {
         ptr_(by_origin ? g.source_ptr : g.target_ptr),
         next_(by_origin ? g.target_by_source : g.source_of_slot),
         max_hops_(args.integer("max_hops")),
+        island_(ptr_, next_, g.num_targets, max_hops_),
         seen_(untouched<int32_t>(g.num_targets + 1)),
-        node_(untouched<int32_t>(g.num_targets + 1)),
-        distance_(untouched<uint8_t>(g.num_targets + 1)) {}
+        node_(untouched<int32_t>(g.num_targets + 2 * Island::kSize)),
+        distance_(untouched<uint8_t>(g.num_targets + 2 * Island::kSize)) {}
 
-  // Each start may be run once. The list is valid until the next run.
+  // The size of a list that is quicker to find again than to keep, or else 0.
+  int64_t quick_size(int32_t start) { return island_.holds(start) ? island_.count(start) : 0; }
+
+  // Starts must rise. The list is valid until the next run.
   List run(int32_t start) {
     if (++runs_ == runs_per_poll_) runs_ = 0, interrupt_.poll();
     const int32_t *ptr = ptr_, *next = next_, stamp = start + 1;
     int32_t *seen = seen_.get(), *node = node_.get();
     uint8_t* distance = distance_.get();
+    if (island_.holds(start)) return {node, distance, island_.list(start, node, distance)};
     seen[start] = stamp, node[0] = start, distance[0] = 0;
     int64_t head = 0, found = 1;
     for (int level = 1, levels = max_hops_; level < levels && head < found; ++level) {
@@ -141,6 +240,7 @@ class Search {
   int64_t runs_per_poll_, runs_ = 0;
   const int32_t *ptr_, *next_;
   int32_t max_hops_;
+  Island island_;
   Zeros<int32_t> seen_, node_;
   Zeros<uint8_t> distance_;
 };
@@ -173,9 +273,8 @@ class Tally {
       width_ = (types_ + kGroup - 1) / kGroup * kGroup;
       table_ = untouched<uint16_t>(nodes * width_ + 1);
       run_ranges(tasks_for(g.num_edges), nodes, [&](int, int64_t begin, int64_t end) {
-        for (int64_t v = begin; v < end; ++v)
-          for (int64_t slot = g.target_ptr[v]; slot < g.target_ptr[v + 1]; ++slot)
-            ++table_[v * width_ + type_at(slot)];
+        for (int64_t slot = g.target_ptr[begin]; slot < g.target_ptr[end]; ++slot)
+          ++table_[g.target[g.edge_of_slot[slot]] * width_ + type_at(slot)];
       });
       return;
     }
@@ -267,7 +366,7 @@ struct Spool {
         node(args.pointer<int32_t>("spool_node")),
         distance(args.pointer<uint8_t>("spool_distance")),
         capacity(args.matrix<int32_t>("spool_node").cols) {}
-  int32_t *start, *node;  // a list starts at -1 if it did not fit
+  int32_t *start, *node;  // a list starts at -1 if it is not kept
   uint8_t* distance;
   int64_t capacity;
 };
@@ -286,6 +385,10 @@ void measure_hops(const Args& args) {
     const bool hopeful = total * g.num_targets <= max_pairs * begin;
     int64_t pairs = 0;
     for (int64_t v = begin; v < end; ++v) {
+      if (const int64_t size = search.quick_size(v)) {
+        pairs += ptr[v + 1] = size, spool.start[v] = -1;
+        continue;
+      }
       const List list = search.run(v);
       pairs += ptr[v + 1] = list.size;
       if (list.size > room && hopeful) {

@@ -25,8 +25,16 @@ def prepare(raw: RawEdges, previous: Prepared | None) -> Prepared:
     launch("prepare", graph=graph, view=view, rows=raw.rows, padded=raw.padded, **ids)
     rows, max_in, max_out = facts.tolist()[:3]
     view = raw.view(rows, extremes[5], max_in, max_out)
-    size = starts(view)[-1]
-    return graph if size == len(graph) else graph[:size].clone(), view
+    return _first(graph, starts(view)[-1]), view
+
+
+def _first(graph: Tensor, size: int) -> Tensor:
+    """With a storage of that size, which is what gets saved. A copy must free enough to pay."""
+    if size == len(graph):
+        return graph
+    if size > 2**18 and 5 * size > 4 * len(graph):
+        return torch.from_dlpack(graph[:size])
+    return graph[:size].clone()
 
 
 def group(index: Tensor, limit: int, segments: int) -> Groups:
