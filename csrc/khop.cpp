@@ -1,5 +1,7 @@
 // k-hop propagation, over the lists of a hop index or from its counts.
 // resrgat_fast/reference/khop.py has the formulas.
+#include <optional>
+
 #include "graph.h"
 #include "segments.h"
 
@@ -68,6 +70,42 @@ struct Lists {
   const uint8_t* distance;
 };
 
+// What each origin sends to each distance that it reaches, summed over its rows.
+template <class T>
+class Sent {
+ public:
+  Sent(const Graph& g, const Args& args)
+      : first_(first_lines(g, Lists(args, true))),
+        lines_(first_.back(), args.matrix<const T>("values").cols, kUnset) {
+    const auto values = args.matrix<const T>("values"), weight = args.matrix<const T>("weight");
+    const int tasks = tasks_for(values.rows * values.cols * weight.cols);
+    run_ranges(tasks, g.num_sources, [&](int, int64_t origin, int64_t end) {
+      Terms<T> terms(values.cols);
+      for (; origin < end; ++origin) {
+        for (int64_t k = 0; k < first_[origin + 1] - first_[origin]; ++k) {
+          terms.start(lines_[first_[origin] + k]);
+          for (int64_t row = g.source_row_ptr[origin]; row < g.source_row_ptr[origin + 1]; ++row)
+            terms.add(values[row], weight[g.type_of_row[row]][k]);
+          terms.finish();
+        }
+      }
+    });
+  }
+  const T* operator()(int64_t origin, int distance) const {
+    return lines_[first_[origin] + distance];
+  }
+
+ private:
+  static std::vector<int64_t> first_lines(const Graph& g, const Lists& receivers) {
+    std::vector<int64_t> first(g.num_sources + 1);
+    for (int64_t origin = 0; origin < g.num_sources; ++origin)
+      first[origin + 1] = first[origin] + receivers.distance[receivers.ptr[origin + 1] - 1] + 1;
+    return first;
+  }
+  std::vector<int64_t> first_;
+  Scratch<T> lines_;
+};
+
 template <class T>
 void forward(const Args& args) {
   const Graph g(args);
@@ -76,11 +114,16 @@ void forward(const Args& args) {
   const auto out = args.matrix<T>("out");
   const Split split(lists.ptr, out.rows, out.rows, 2, out.cols);
   const SplitRows<T> rows(out, split);
+  // Where origins have many rows, a pair should still cost one term.
+  std::optional<Sent<T>> sent;
+  if (g.source_row_ptr[g.num_sources] > 3 * g.num_sources) sent.emplace(g, args);
   run_tasks(split.tasks, [&](int task) {
     Terms<T> terms(out.cols);
     split.pieces(task, [&](const Piece& piece) {
       terms.start(rows(task, piece.segment));
-      for (int64_t p = piece.begin; p < piece.end; ++p) {
+      for (int64_t p = piece.begin; sent && p < piece.end; ++p)
+        terms.add((*sent)(lists.node[p], lists.distance[p]), 1);
+      for (int64_t p = piece.begin; !sent && p < piece.end; ++p) {
         const int32_t* first_row = g.source_row_ptr + lists.node[p];
         for (int64_t row = first_row[0]; row < first_row[1]; ++row)
           terms.add(values[row], weight[g.type_of_row[row]][lists.distance[p]]);

@@ -1,5 +1,6 @@
 """Which edges reach which nodes in how many hops: searched once, and shared by every layer."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -7,14 +8,16 @@ import torch
 from torch import Tensor
 
 from .core.arguments import check_indices, check_positive
+from .core.private import needs_standard_ops
 from .graph import Edges, Graph, HoldsGraph, as_graph
-from .ops.hops import search_hops
-from .reference.hops import Hops, are_equivalent, owners
+from .ops.hops import TooManyEntries, count_hops, is_readable, search_hops
+from .reference.hops import Hops, are_equivalent, longest_list, owners, within
 from .stored import State, Stored
 
 MAX_HOPS = 256  # distances are uint8
 MAX_ENTRIES = 2**31 - 1  # offsets are int32
 DEFAULT_ENTRIES = 2**28
+FEW_TYPES = 32  # whose counts take no more room than a node's features
 
 
 def check_limits(max_hops: int, max_entries: int = DEFAULT_ENTRIES) -> None:
@@ -33,6 +36,37 @@ def _reverse(graph: Graph, edge_index: Edges, edge_type: Tensor | None) -> Graph
     return Graph(flipped, edge_type, graph.num_targets, num_relations=graph.view.num_types or 1)
 
 
+def _search(
+    graph: Graph, max_hops: int, pairs: bool, counts: bool, max_entries: int
+) -> tuple[Hops, int]:
+    """Pairs stand in for counts that do not fit, or that have more (node, type) lines than them."""
+    buffer, view = graph.buffer, graph.view
+    nodes, types = view.num_targets, max(view.num_types, 1)
+
+    def search(pairs: bool, counts: bool, limit: int = max_entries) -> tuple[Hops, int]:
+        return search_hops(buffer, view, max_hops, pairs, counts, limit)
+
+    if not counts or needs_standard_ops():
+        return search(pairs, counts)
+    lines = nodes * types
+    if not is_readable(buffer):  # shapes must decide, and there are at most nodes ** 2 pairs
+        if types > FEW_TYPES and (types > nodes or lines * max_hops > max_entries):
+            return search(True, False)
+        return search(pairs, True)
+    fit = lines * max_hops <= max_entries
+    if fit and (types <= FEW_TYPES or not nodes):
+        return search(pairs, True)
+    try:
+        hops, longest = search(True, False, lines - 1 if fit and not pairs else max_entries)
+    except TooManyEntries:
+        if pairs:
+            raise
+        return search(False, True)
+    if fit and hops.node.size(1) >= lines:
+        hops = hops._replace(counts=count_hops(buffer, view, hops, max_entries))
+    return hops, longest
+
+
 class HopIndex(HoldsGraph, Stored):
     """An immutable record of the edges that reach each node within `max_hops`.
 
@@ -43,7 +77,9 @@ class HopIndex(HoldsGraph, Stored):
     Args:
         edge_index, edge_type, num_nodes, num_relations: as for `Graph`, or a `Graph` and None.
         max_hops: from 1 to 256.
-        pairs: False keeps `counts` alone, which is all that `khop_propagate_types` needs.
+        pairs: False if the index is only for `khop_propagate_types`, which can do with the counts.
+            With many types, the pairs are kept in their place if they are fewer.
+        counts: False keeps the pairs alone, which is all that `khop_propagate` reads.
         max_entries: the most node pairs, and the most counts, to store. Past it, a `ValueError`
             is raised before the memory is taken.
     """
@@ -56,11 +92,14 @@ class HopIndex(HoldsGraph, Stored):
         max_hops: int,
         *,
         pairs: bool = True,
+        counts: bool = True,
         max_entries: int = DEFAULT_ENTRIES,
         num_relations: int | None = None,
     ) -> None:
         check_limits(max_hops, max_entries)
         max_hops, max_entries = int(max_hops), int(max_entries)
+        if not (pairs or counts):
+            raise ValueError("pairs and counts are both False, so the index would hold nothing")
         if isinstance(num_nodes, (tuple, list)):
             raise ValueError(
                 f"num_nodes must be one count: hops need one node set, got {num_nodes}"
@@ -71,16 +110,19 @@ class HopIndex(HoldsGraph, Stored):
         else:
             graph = Graph(edge_index, edge_type, num_nodes, num_relations=num_relations)
         self.graph = graph
+        self.hops, self.longest = _search(graph, max_hops, bool(pairs), bool(counts), max_entries)
         # Its rows are the distinct (target, type) pairs, whose edges travel together.
-        self.reversed = _reverse(graph, edge_index, edge_type) if pairs else None
-        self.hops, self.longest = search_hops(
-            graph.buffer, graph.view, max_hops, bool(pairs), max_entries
-        )
+        self.reversed = _reverse(graph, edge_index, edge_type) if self.hops.ptr.size(0) else None
 
     @property
     def counts(self) -> Tensor:
-        """int32 `[N, R, max_hops]`: how many edges of each type reach each node at each hop."""
-        return self.hops.counts
+        """int32 `[N, R, max_hops]`: how many edges of each type reach each node at each hop.
+
+        An index that keeps only pairs makes them anew each time.
+        """
+        if self.has_counts:
+            return self.hops.counts
+        return count_hops(self.graph.buffer, self.graph.view, self.hops, MAX_ENTRIES)
 
     @property
     def max_hops(self) -> int:
@@ -98,6 +140,10 @@ class HopIndex(HoldsGraph, Stored):
     @property
     def has_pairs(self) -> bool:
         return self.reversed is not None
+
+    @property
+    def has_counts(self) -> bool:
+        return not self.has_pairs or self.hops.counts.size(0) != 0
 
     @property
     def device(self) -> torch.device:
@@ -153,9 +199,10 @@ class HopIndex(HoldsGraph, Stored):
 
     def _is_as_rebuilt(self) -> bool:
         graph = self.graph.cpu()
-        limit = max(self.counts.numel(), self.num_nodes * self.max_hops, self.num_pairs)
+        limit = max(self.hops.counts.numel(), self.num_nodes * self.max_hops, self.num_pairs)
         found = Hops(*(part.cpu() for part in self.hops))
-        hops, longest = search_hops(graph.buffer, graph.view, self.max_hops, self.has_pairs, limit)
+        options = self.max_hops, self.has_pairs, True, limit  # format 1 always has counts
+        hops, longest = search_hops(graph.buffer, graph.view, *options)
         return self.longest in (longest, self.num_nodes) and are_equivalent(found, hops)
 
     def __repr__(self) -> str:
@@ -163,3 +210,20 @@ class HopIndex(HoldsGraph, Stored):
             f"HopIndex(num_nodes={self.num_nodes}, num_edges={self.graph.num_edges}, "
             f"max_hops={self.max_hops}, num_pairs={self.num_pairs}, device='{self.device}')"
         )
+
+
+def narrowed(index: HopIndex, max_hops: int, pairs: bool) -> HopIndex | None:
+    """What a search of fewer hops gives, with no search; None if it may keep other parts.
+
+    `index` was built with `pairs=pairs, counts=not pairs`.
+    """
+    types = index.graph.view.num_types
+    if not pairs and index.has_pairs != (types > FEW_TYPES):
+        return None
+    if not pairs and index.num_pairs >= index.num_nodes * types:
+        return None
+    index = copy.copy(index)
+    with torch.inference_mode(False):
+        index.hops = within(index.hops, max_hops)
+    index.longest = longest_list(index.hops)
+    return index

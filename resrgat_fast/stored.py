@@ -13,7 +13,7 @@ from torch import Tensor
 from .core.private import fills_tensors_later
 from .ops.op import is_symbolic
 
-FORMAT_VERSION = 2  # 1 has the same layout, and no checksum
+FORMAT_VERSION = 3  # in 2 a HopIndex always has counts; 1 is as 2, with no checksum
 
 _WORDS = 1024  # in a line of the checksum
 
@@ -75,7 +75,7 @@ class Stored:
 
     def __setstate__(self, state: State) -> None:
         name = type(self).__name__
-        if state["version"] not in (1, FORMAT_VERSION):
+        if state["version"] not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
                 f"this {name} has format version {state['version']}, and this release reads "
                 f"versions up to {FORMAT_VERSION}: upgrade resrgat_fast"

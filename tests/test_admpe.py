@@ -7,7 +7,7 @@ from torch import nn
 from torch_geometric import nn as pyg
 from torch_geometric.explain import Explainer, GNNExplainer
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
-from torch_geometric.utils import k_hop_subgraph, to_undirected
+from torch_geometric.utils import k_hop_subgraph
 
 import resrgat_fast as rf
 
@@ -272,27 +272,3 @@ def test_a_subgraph_of_max_hops_gives_its_seed_the_full_result():
     assert not kept.all()
     expected = layer(x, edges.index, edges.type)[seed]
     assert_close(layer(x[nodes], inner, edges.type[kept])[at[0]], expected, 1e-5)
-
-
-@pytest.mark.parametrize(
-    "relations, named, unnamed",
-    [
-        (3_000, ["max_hops=8 or less", "num_relations=2684", "HopIndex"], []),
-        (25_000, ["max_hops=1 or less", "num_relations=2684"], ["max_entries"]),
-        (30_000, ["num_relations=2684"], ["max_entries", "or less"]),
-    ],
-)
-def test_too_many_relations_name_only_what_would_help(relations, named, unnamed):
-    x, edge_index = torch.zeros(10_000, 1), torch.tensor([[0], [1]])
-    with pytest.raises(ValueError, match=f"{relations} edge types") as raised:
-        rf.ADMPEConv(1, relations)(x, edge_index, torch.tensor([relations - 1]))
-    assert [words for words in named + unnamed if words in str(raised.value)] == named
-
-
-def test_too_many_pairs_name_the_layers_max_hops(monkeypatch):
-    monkeypatch.setattr("resrgat_fast.nn.admpe.DEFAULT_ENTRIES", 50)
-    star = to_undirected(torch.stack([torch.zeros(9).long(), torch.arange(1, 10)]))
-    x, edge_attr = torch.randn(10, 4), torch.randn(18, 2)
-    with pytest.raises(ValueError, match="50 pairs.*build the layer with a lower max_hops"):
-        rf.ADMPEConv(4, 1, 2, max_hops=3)(x, star, edge_attr=edge_attr)
-    rf.ADMPEConv(4, 1, 2, max_hops=2)(x, star, edge_attr=edge_attr)

@@ -10,18 +10,19 @@ import pytest
 import torch
 from cases import on, random_edges
 from hop_cases import graphs, threads
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 from scipy.sparse.csgraph import shortest_path
 from torch.utils.data import DataLoader
 from torch_geometric import EdgeIndex
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Data
 
 import resrgat_fast as rf
 from resrgat_fast.reference import hops as reference
 
 pytestmark = pytest.mark.no_kernel  # the fixture counts propagation, not the search
+ALL = list(HealthCheck)
 
 
 def lengths(edge_index, nodes):
@@ -82,6 +83,52 @@ def test_larger_graphs_in_several_blocks_and_threads(backend, types, symmetric, 
 
 
 @on("cpu")
+@settings(
+    max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=ALL
+)
+@given(
+    sizes=st.lists(st.sampled_from([1, 2, 9, 23, 40, 63, 64, 65, 90]), min_size=1, max_size=8),
+    ways=st.sampled_from([(0,), (1,), (0, 1)]),
+    extra=st.sampled_from([0, 1, 40]),
+    max_hops=st.sampled_from([1, 2, 8, 70]),
+)
+def test_a_batch_of_small_graphs(backend, sizes, ways, extra, max_hops):
+    """Up to 64 consecutive nodes are searched together, if no path leaves them."""
+    torch.manual_seed(sum(sizes))
+    parts, nodes = [], 0
+    for size in sizes:
+        chain = torch.stack([torch.arange(size - 1), torch.arange(1, size)])
+        parts.append(nodes + torch.cat([chain, torch.randint(size, (2, extra * size // 8))], 1))
+        nodes += size
+    edges = torch.cat(parts, 1)
+    edges = torch.cat([edges.flip(0) if way else edges for way in ways], 1)
+    types = torch.randint(3, edges.shape[1:])
+    for pairs in (True, False):
+        verify(rf.HopIndex(edges, types, nodes, max_hops, pairs=pairs), edges, types)
+
+
+@on("reference", "cpu")
+@pytest.mark.parametrize(
+    ("types", "max_hops", "options", "has_pairs", "has_counts"),
+    [
+        (32, 2, {"pairs": False}, False, True),
+        (40, 2, {"pairs": False}, True, False),  # 148 pairs
+        (40, 3, {"pairs": False}, False, True),  # 2,500 pairs, and 2,000 lines of counts
+        (40, 2, {}, True, False),
+        (40, 3, {}, True, True),
+        (40, 3, {"pairs": False, "max_entries": 2500}, True, False),
+        (3, 3, {"counts": False}, True, False),
+    ],
+)
+def test_pairs_stand_in_for_many_counts(backend, types, max_hops, options, has_pairs, has_counts):
+    edge_type = torch.arange(98) % types
+    index = rf.HopIndex(star(49), edge_type, 50, max_hops, **options)
+    assert (index.has_pairs, index.has_counts) == (has_pairs, has_counts)
+    assert index.hops.counts.numel() == has_counts * 50 * types * max_hops
+    verify(index, star(49), edge_type)
+
+
+@on("cpu")
 def test_wide_frontiers_and_many_parallel_edges(backend):
     edge_index = torch.cat([star(1100), torch.randint(1101, (2, 300))], 1)
     verify(rf.HopIndex(edge_index, None, 1101, 4), edge_index, edge_index[0] * 0)
@@ -125,6 +172,7 @@ def test_default_limit_stops_a_search_of_ten_billion_pairs(backend):
         ({"max_hops": 2.5}, "max_hops"),
         ({"max_hops": None}, "max_hops"),
         ({"max_entries": 2**31}, "max_entries"),
+        ({"pairs": False, "counts": False}, "nothing"),
         ({"num_nodes": 2}, "edge_index"),
         ({"num_nodes": (4, 4)}, "num_nodes"),
         ({"edge_type": -torch.ones(6, dtype=torch.long)}, "edge_type"),
@@ -186,8 +234,8 @@ def test_collate_prepares_the_joined_graph(max_hops, workers):
 def test_collate_refuses():
     with pytest.raises(ValueError, match="max_hops"):
         rf.Collate(0)
-    with pytest.raises(TypeError, match="HeteroData"):
-        rf.Collate()([HeteroData()])
+    with pytest.raises(TypeError, match="got dict"):
+        rf.Collate()([{}])
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)

@@ -5,6 +5,7 @@ import io
 import pickle
 import random
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import pytest
 import torch
@@ -132,3 +133,16 @@ def test_a_hand_over_between_processes_takes_no_checksum(kind, monkeypatch):
     monkeypatch.delattr(stored, "_checksum")
     assert_same(pickle.loads(ForkingPickler.dumps(value)), value)
     assert_same(copy.deepcopy(value), value)
+
+
+def test_an_index_of_format_2_keeps_the_counts_that_a_new_one_leaves_out():
+    old = torch.load(Path(__file__).parent / "fixtures" / "hop_index_format_2.pt")
+    new = rf.HopIndex(old["edge_index"], old["edge_type"], 7, 3, pairs=False)
+    assert not new.has_counts
+    assert_same(loaded(saved(new)), new)
+    values, weight = torch.randn(40, 2), torch.randn(40, 3)
+    expected = rf.khop_propagate_types(values, weight, new)
+    for index, pairs in zip(old["indices"], (True, False), strict=True):
+        assert (index.has_counts, index.has_pairs) == (True, pairs)
+        assert torch.equal(index.counts, new.counts)
+        torch.testing.assert_close(rf.khop_propagate_types(values, weight, index), expected)

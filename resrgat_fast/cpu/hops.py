@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ _SPOOL_SHARE = 8  # of the limit; only the part that is used takes memory
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _search(graph: Tensor, view: View, max_hops: int) -> dict[str, Any]:
+    return {"graph": graph, "view": view, "max_hops": max_hops, "by_origin": 0}
 
 
 def _lists(search: dict[str, Any], nodes: int, max_pairs: int) -> tuple[Tensor, ...] | None:
@@ -36,15 +41,23 @@ def _lists(search: dict[str, Any], nodes: int, max_pairs: int) -> tuple[Tensor, 
     return ptr, node, distance
 
 
-def search_hops(
-    graph: Tensor, view: View, max_hops: int, pairs: bool, max_pairs: int
-) -> Hops | None:
-    """As `reference.hops.search_hops`."""
-    search: dict[str, Any] = {"graph": graph, "view": view, "max_hops": max_hops, "by_origin": 0}
-    lists = _lists(search, view.num_targets, max_pairs) if pairs else ()
-    if lists is None:
-        return None
+def count_hops(graph: Tensor, view: View, max_hops: int, lists: Sequence[Tensor]) -> Tensor:
+    """From the receivers' lists, or with none by searching."""
     counts = _empty((view.num_targets, view.num_types, max_hops), torch.int32)
     ptr, node, distance = lists or (None, None, None)
+    search = _search(graph, view, max_hops)
     launch("count_hops", counts=counts, ptr=ptr, node=node, distance=distance, **search)
-    return Hops(counts, *lists) if pairs else without_pairs(counts)
+    return counts
+
+
+def search_hops(
+    graph: Tensor, view: View, max_hops: int, pairs: bool, counts: bool, max_pairs: int
+) -> Hops | None:
+    """As `reference.hops.search_hops`."""
+    lists = _lists(_search(graph, view, max_hops), view.num_targets, max_pairs) if pairs else ()
+    if lists is None:
+        return None
+    if not counts:
+        return Hops(_empty((0, view.num_types, max_hops), torch.int32), *lists)
+    table = count_hops(graph, view, max_hops, lists)
+    return Hops(table, *lists) if pairs else without_pairs(table)

@@ -7,7 +7,7 @@ from ..core.precision import accumulator, cast
 from ..hop_index import HopIndex
 from ..ops import khop as ops
 from ..reference.khop import KHop, KHopTypes
-from ..reference.segment_sum import EDGES_TO_ROWS
+from ..reference.segment_sum import EDGES_TO_ROWS, TYPES_TO_EDGES
 from .segment_sum import segment_sum
 
 
@@ -16,7 +16,7 @@ def _check(name: str, values: Tensor, hop_weight: Tensor, hop_index: HopIndex) -
         raise TypeError(f"hop_index must be a HopIndex, got {type(hop_index).__name__}")
     check_features(name, values, ("lines", "C"))
     check_features("hop_weight", hop_weight, None, values)
-    check_device("hop_index", hop_index.counts, values.device)
+    check_device("hop_index", hop_index.hops.counts, values.device)
     if hop_weight.dim() != 2 or hop_weight.size(1) != hop_index.max_hops:
         raise ValueError(
             f"hop_weight must have shape [R, max_hops], and the index has max_hops="
@@ -61,7 +61,7 @@ def khop_propagate(edge_values: Tensor, hop_weight: Tensor, hop_index: HopIndex)
 
 
 def khop_propagate_types(type_values: Tensor, hop_weight: Tensor, hop_index: HopIndex) -> Tensor:
-    """`khop_propagate(type_values[edge_type], ...)`, from `hop_index.counts` alone.
+    """`khop_propagate(type_values[edge_type], ...)`, from the counts if the index keeps them.
 
     Args:
         type_values: `[R, C]`.
@@ -74,5 +74,11 @@ def khop_propagate_types(type_values: Tensor, hop_weight: Tensor, hop_index: Hop
     _check("type_values", type_values, hop_weight, hop_index)
     check_features("type_values", type_values, (hop_weight.size(0), "C"))
     dtype = accumulator(type_values.dtype)
-    inputs = KHopTypes(cast(type_values, dtype), cast(hop_weight, dtype), hop_index.counts)
+    values, weight = cast(type_values, dtype), cast(hop_weight, dtype)
+    if not hop_index.has_counts:
+        values = segment_sum(
+            values, hop_index.require_pairs("khop_propagate_types"), TYPES_TO_EDGES
+        )
+        return cast(khop_propagate(values, weight, hop_index), type_values.dtype)
+    inputs = KHopTypes(values, weight, hop_index.counts)
     return cast(ops.khop_propagate_types(inputs)[0], type_values.dtype)

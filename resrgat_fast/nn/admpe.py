@@ -2,7 +2,8 @@
 
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -13,21 +14,27 @@ from torch_geometric.nn.inits import reset
 
 from ..backends import backend_of
 from ..core.arguments import check_features, check_positive
-from ..core.precision import cast, state_dtype, working_dtype
+from ..core.precision import cast, state_dtype, without_autocast, working_dtype
 from ..core.private import child, parameter
 from ..functional.khop import khop_propagate, khop_propagate_types
 from ..functional.segment_sum import segment_sum
 from ..graph import Edges, Graph, HoldsGraph, as_graph
-from ..hop_index import DEFAULT_ENTRIES, MAX_ENTRIES, HopIndex, check_limits
+from ..hop_index import HopIndex, check_limits
 from ..ops.hop_weight import hop_weight
+from ..ops.hops import is_readable
+from ..ops.node_update import node_update
 from ..reference.hop_weight import HopWeight, Limit
+from ..reference.node_update import NodeUpdate
 from ..reference.segment_sum import EDGES_TO_TARGETS, SOURCES_TO_TARGETS, TYPES_TO_EDGES
 from .modules import Weights, apply_linear, read_linear, watch_steps, why_propagate
 from .nodes import Nodes, are_same_nodes
 from .pyg_layers import DropIn
 from .resrgat import ResRGAT, ResRGATConv
+from .searches import index_for
 
 Dtypes = tuple[torch.dtype, torch.dtype]  # the caller's, and that of the products
+_LINEARS = ("lin_neighbour", "lin_hidden", "lin_out")
+_MOST_PROJECTED_TYPES = 1024  # more may well outnumber the nodes
 
 
 def _refuse(name: str, tensor: Tensor | None, shape: list[int]) -> NoReturn:
@@ -45,26 +52,9 @@ def _warn_of_unused_reach() -> None:
     )
 
 
-def _why_too_large(graph: Graph, max_hops: int) -> str:
-    """In the terms of the layer's caller, who has no `max_entries` to raise."""
-    nodes, types = graph.num_targets, max(graph.view.num_types, 1)
-    counts, most_hops = nodes * types * max_hops, DEFAULT_ENTRIES // (nodes * types)
-    ways = ["pass fewer nodes in x"]
-    if counts <= DEFAULT_ENTRIES:
-        problem = f"max_hops={max_hops} joins more than {DEFAULT_ENTRIES} pairs of nodes"
-        ways += ["build the layer with a lower max_hops"] * (max_hops > 1)
-    else:
-        problem = (
-            f"{nodes} nodes, {types} edge types and max_hops={max_hops} need {counts} counts, "
-            f"and the layer holds {DEFAULT_ENTRIES}"
-        )
-        if most_types := DEFAULT_ENTRIES // (nodes * max_hops):
-            ways.append(f"merge the types in edge_type, to num_relations={most_types} or fewer")
-        if most_hops:
-            ways.append(f"build the layer with max_hops={most_hops} or less")
-    if counts <= MAX_ENTRIES:
-        ways.append(f"pass as edge_index a HopIndex(..., max_entries={MAX_ENTRIES})")
-    return f"{problem}: {', or '.join(reversed(ways))}"
+def _pays_to_fold(x: Tensor) -> bool:
+    """A product of two weights must be cheaper than one on the nodes. A compiler asks no size."""
+    return not is_readable(x) or x.size(0) >= 2 * x.size(1)
 
 
 @watch_steps
@@ -167,7 +157,7 @@ class ADMPEConv(MessagePassing):
         edge_type: Tensor | None = None,
         edge_attr: Tensor | None = None,
     ) -> Tensor:
-        """Returns `[targets, channels]`. Pass a `HopIndex`, or each call searches the graph anew.
+        """Returns `[targets, channels]`. Without a `HopIndex`, the last graph's search is reused.
 
         If `x` is a pair (sources, targets), no path leads on from a target, and each edge reaches
         its target alone, unless their values or a `HopIndex` say that they are the same nodes.
@@ -190,21 +180,59 @@ class ADMPEConv(MessagePassing):
         if self.combine == "product" and dtype == torch.float16:
             dtype = torch.float32  # the product of two sums soon overflows
         dtypes, conv = (target.dtype, dtype), child(self, "conv")
-        near = None if conv is not None else self._linear("lin_neighbour", source, False, dtypes)
-        near, far = self._sums(near, edge_attr, edge_weights, graph, index, dtypes, observed)
+        spread = partial(self._sums, edge_attr, graph, index, dtypes, observed)
         if conv is not None:
+            _, far = spread(None, edge_weights)
             local = self._call_conv(x, graph, edge_attr)
             check_features("the output of conv", local, (target.size(0), width))
             return cast(self._combine(local, far), target.dtype)
-        joined = torch.cat([cast(target, dtype), self._combine(near, far)], 1)
-        hidden = F.celu(self._linear("lin_hidden", joined, True, dtypes))
-        update = self._linear("lin_out", hidden, True, dtypes)
-        return cast(cast(target, state_dtype(*dtypes)) + update, target.dtype)
+        return cast(self._update(source, target, edge_weights, spread, dtypes, observed), dtypes[0])
 
-    def _linear(self, name: str, x: Tensor, bias: bool, dtypes: Dtypes) -> Tensor:
-        module = child(self, name)
-        weights = read_linear(module, self.channels, x.shape[1], bias)
-        return apply_linear(module, weights, x, *dtypes)
+    def _update(
+        self,
+        source: Tensor,
+        target: Tensor,
+        edge_weights: Weights | None,
+        spread: Callable[..., tuple[Any, Tensor]],
+        dtypes: Dtypes,
+        observed: bool,
+    ) -> Tensor:
+        width, dtype = self.channels, dtypes[1]
+        lin_near, lin_hidden, lin_out = (child(self, name) for name in _LINEARS)
+        near_weights = read_linear(lin_near, width, width, False)
+        hidden_weights = read_linear(lin_hidden, width, 2 * width, True)
+        out_weights = read_linear(lin_out, width, width, True)
+        if hidden_weights is None or out_weights is None or backend_of(target) != "cpu":
+            near = apply_linear(lin_near, near_weights, source, *dtypes)
+            joined = torch.cat([cast(target, dtype), self._combine(*spread(near, edge_weights))], 1)
+            hidden = F.celu(apply_linear(lin_hidden, hidden_weights, joined, *dtypes))
+            update = apply_linear(lin_out, out_weights, hidden, *dtypes)
+            return cast(target, state_dtype(*dtypes)) + update
+
+        weight, *rest = (cast(t, dtype) for t in (*hidden_weights, *out_weights))  # type: ignore[arg-type]
+        on_x, on_near = weight.chunk(2, 1)
+        far = on_far = None
+        folds = self.combine == "sum" and not observed and _pays_to_fold(target)
+        if folds and near_weights is not None and edge_weights is not None:
+            # W_3 takes in W_1 and W_2, which saves a product on the nodes.
+            with without_autocast(target.device):
+                on_far = on_near @ cast(edge_weights[0], dtype)
+                on_near = on_near @ cast(near_weights[0], dtype)
+            if self._projects_first():
+                (near, far), on_far = spread(cast(source, dtype), (on_far, None)), None
+            else:
+                near, far = spread(cast(source, dtype), None, projects=False)
+        else:
+            near = apply_linear(lin_near, near_weights, source, *dtypes)
+            near = self._combine(*spread(near, edge_weights))
+        inputs = NodeUpdate(cast(target, dtype), near, far, on_x, on_near, on_far, *rest)
+        return node_update(inputs, "cpu")[0]
+
+    def _projects_first(self) -> bool:
+        """A plain product may come before the sum, on whichever side is smaller."""
+        if self.edge_dim is None:
+            return self.num_relations <= _MOST_PROJECTED_TYPES
+        return self.edge_dim > self.channels
 
     def _graph(
         self, edges: Edges, edge_type: Tensor | None, source: Tensor, target: Tensor
@@ -241,31 +269,35 @@ class ADMPEConv(MessagePassing):
                 _warn_of_unused_reach()
             return None
         pairs = observed or self.edge_dim is not None
-        options: Any = {"pairs": pairs, "max_entries": DEFAULT_ENTRIES}
-        try:
-            return HopIndex(graph, None, graph.num_targets, self.max_hops, **options)
-        except ValueError as error:
-            if "max_entries" not in str(error):
-                raise
-            raise ValueError(_why_too_large(graph, self.max_hops)) from None
+        return index_for(self, edges, graph, self._hops_needed(), pairs)
+
+    def _hops_needed(self) -> int:
+        """Beyond these, each weight and its slope are 0. A whole reach has a slope one hop on."""
+        reach = parameter(self, "reach")
+        if reach is None or not is_readable(reach) or not reach.numel():
+            return self.max_hops
+        if getattr(self.hop_weight, "__func__", None) is not _HOP_WEIGHT:
+            return self.max_hops
+        furthest = reach.detach().max().item()
+        return int(max(furthest, 1)) + 1 if furthest < self.max_hops else self.max_hops  # or NaN
 
     def _sums(
         self,
-        near: Tensor | None,
         edge_attr: Any,
-        weights: Weights | None,
         graph: Graph,
         index: HopIndex | None,
         dtypes: Dtypes,
         observed: bool,
+        near: Tensor | None,
+        weights: Weights | None,
+        projects: bool = True,
     ) -> tuple[Any, Tensor]:
         """The sum of `near` over the neighbours, and `W_2 far`. `weights` are those of `W_2`."""
         table, lin_edge = parameter(self, "type_values"), child(self, "lin_edge")
         if table is None and self.edge_dim is None:
             _refuse("type_values", table, [self.num_relations, self.channels])
         values, by_type = cast(edge_attr if table is None else table, dtypes[1]), table is not None
-        # A plain product may come before the sum, on whichever side is smaller.
-        project_first = weights is not None and (by_type or values.shape[1] > self.channels)
+        project_first = weights is not None and self._projects_first()
         if project_first:
             values = apply_linear(lin_edge, weights, values, *dtypes)
         if by_type and (observed or index is None):
@@ -283,7 +315,9 @@ class ADMPEConv(MessagePassing):
         else:
             near = None if near is None else segment_sum(near, graph, SOURCES_TO_TARGETS)
             far = self._spread(values, by_type, graph, index)
-        return near, far if project_first else apply_linear(lin_edge, weights, far, *dtypes)
+        if projects and not project_first:
+            far = apply_linear(lin_edge, weights, far, *dtypes)
+        return near, far
 
     def _spread(
         self, values: Tensor, by_type: bool, graph: Graph, index: HopIndex | None
@@ -294,7 +328,7 @@ class ADMPEConv(MessagePassing):
             first_hop = segment_sum(weight[:, :1], graph, TYPES_TO_EDGES)
             out = segment_sum(wide * first_hop, graph, EDGES_TO_TARGETS)
         else:
-            if index.max_hops > self.max_hops:
+            if index.max_hops != self.max_hops:  # a negative width cuts hops off
                 weight = F.pad(weight, (0, index.max_hops - self.max_hops))
             out = (khop_propagate_types if by_type else khop_propagate)(wide, weight, index)
         return cast(out, values.dtype)
@@ -333,3 +367,6 @@ class ADMPEConv(MessagePassing):
             f"{type(self).__name__}({self.channels}, num_relations={self.num_relations}, "
             f"edge_dim={self.edge_dim}, max_hops={self.max_hops}, conv={self.conv})"
         )
+
+
+_HOP_WEIGHT = ADMPEConv.hop_weight  # any other may give weight to any hop

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,7 +21,8 @@ class Hops(NamedTuple):
 
     Line 0 of the last three lists each receiver's origins, and line -1 each origin's receivers. A
     symmetric graph may have one line for both, and there is none if pairs are not kept. Each list
-    starts with the node itself, and its distances never fall.
+    starts with the node itself, and its distances never fall. If counts are not kept, they are
+    those of no node: `[0, R, K]`.
     """
 
     counts: Tensor  # int32 [N, R, K]: the edges of each type that reach a node at each hop
@@ -37,6 +39,24 @@ def owners(distance: Tensor) -> Tensor:
 def without_pairs(counts: Tensor) -> Hops:
     ptr, node = counts.new_empty(0, counts.size(0) + 1), counts.new_empty(0, 0)
     return Hops(counts, ptr, node, counts.new_empty(0, 0, dtype=torch.uint8))
+
+
+def longest_list(hops: Hops) -> int:
+    return int(hops.ptr.diff().max()) if hops.node.numel() else 0
+
+
+def within(hops: Hops, max_hops: int) -> Hops:
+    """What the same search finds if it stops earlier."""
+    counts = hops.counts[:, :, :max_hops].contiguous()
+    if not hops.node.numel():
+        return hops._replace(counts=counts)
+    # With a mask, PyTorch would first list the places that it selects, at 16 bytes each.
+    ptr, node, distance = (part.cpu().numpy() for part in hops[1:])
+    near, new_ptr = distance < max_hops, np.zeros_like(ptr)
+    for line, starts in enumerate(ptr):
+        new_ptr[line, 1:] = np.add.reduceat(near[line], starts[:-1], dtype=np.int32).cumsum()
+    lists = new_ptr, node[near].reshape(len(ptr), -1), distance[near].reshape(len(ptr), -1)
+    return Hops(counts, *(torch.from_numpy(part).to(counts.device) for part in lists))
 
 
 def are_equivalent(found: Hops, right: Hops) -> bool:
@@ -62,8 +82,9 @@ def are_equivalent(found: Hops, right: Hops) -> bool:
 class _Search:
     """A pair is the integer `(receiver * N + origin) * K + distance`."""
 
-    def __init__(self, graph: Tensor, view: View, max_hops: int) -> None:
+    def __init__(self, graph: Tensor, view: View, max_hops: int, counts: bool) -> None:
         self.nodes, self.types, self.max_hops = view.num_targets, view.num_types, max_hops
+        self.counts = counts
         source, target, edge_type = (
             of_each_edge(kind, graph, view).long() for kind in (SOURCES, TARGETS, TYPES)
         )
@@ -90,6 +111,7 @@ class _Search:
         """Yields the counts and the pairs of receivers `first..last`, in blocks."""
         receiver = origin = torch.arange(first, last, device=self.end.device)
         pairs, counts = (receiver * self.nodes + origin) * self.max_hops, []
+        lines = last - first if self.counts else 0
         for hop in range(1, self.max_hops + 1):
             if may_split and last - first > 1 and self.degree[origin].sum() > _BLOCK_EDGES:
                 for half in itertools.pairwise((first, (first + last) // 2, last)):
@@ -97,15 +119,18 @@ class _Search:
                 return
             owner, edge = self._incoming(origin)
             receiver = receiver[owner]
-            cell = (receiver - first) * self.types + self.edge_type[edge]
-            counts.append(sum_by(torch.ones_like(cell), cell, (last - first) * self.types).int())
+            if self.counts:
+                cell = (receiver - first) * self.types + self.edge_type[edge]
+                counts.append(sum_by(torch.ones_like(cell), cell, lines * self.types).int())
+            else:
+                counts.append(pairs.new_zeros(0, dtype=torch.int32))
             if hop < self.max_hops:
                 found = (receiver * self.nodes + self.source[edge]) * self.max_hops + hop
                 pairs = torch.cat([pairs, found]).sort().values
                 ends = pairs // self.max_hops
                 pairs = pairs[ends != F.pad(ends, (1, 0), value=-1)[:-1]]  # the shortest stays
                 receiver, origin, _ = self.decode(pairs[pairs % self.max_hops == hop])
-        yield torch.stack(counts, 1).view(last - first, self.types, self.max_hops), pairs
+        yield torch.stack(counts, 1).view(lines, self.types, self.max_hops), pairs
 
     def lists(self, owner: Tensor, node: Tensor, distance: Tensor) -> tuple[Tensor, ...]:
         order = ((owner * self.max_hops + distance) * self.nodes + node).sort().indices
@@ -114,19 +139,19 @@ class _Search:
 
 
 def search_hops(
-    graph: Tensor, view: View, max_hops: int, pairs: bool, max_pairs: int
+    graph: Tensor, view: View, max_hops: int, pairs: bool, counts: bool, max_pairs: int
 ) -> Hops | None:
     """Returns None, before any is stored, if there are more than `max_pairs` pairs to keep."""
-    search, nodes = _Search(graph, view, max_hops), view.num_targets
+    search, nodes = _Search(graph, view, max_hops, counts), view.num_targets
     readable = not (is_compiling() or torch.jit.is_tracing())
     if readable and pairs and nodes**2 > max_pairs:
         sizes = (len(found) for _, found in search.run(0, nodes, True))
         if any(total > max_pairs for total in itertools.accumulate(sizes)):
             return None
     blocks = [block if pairs else block[:1] for block in search.run(0, nodes, readable)]
-    counts = torch.cat([block[0] for block in blocks])
+    table = torch.cat([block[0] for block in blocks])
     if not pairs:
-        return without_pairs(counts)
+        return without_pairs(table)
     receiver, origin, distance = search.decode(torch.cat([block[-1] for block in blocks]))
     lines = search.lists(receiver, origin, distance), search.lists(origin, receiver, distance)
-    return Hops(counts, *(torch.stack(both) for both in zip(*lines, strict=True)))
+    return Hops(table, *(torch.stack(both) for both in zip(*lines, strict=True)))
