@@ -1,5 +1,9 @@
-"""Trains ResRGAT on your own CSV file of SMILES strings and targets."""
+"""Trains ResRGAT on your own CSV file of SMILES strings and targets.
 
+Then `smiles.py NEW.csv --predict RUN` predicts another file; add --help for its options.
+"""
+
+import sys
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -9,37 +13,15 @@ import torch
 from common import smiles_format_1
 from common.csv_files import write_csv
 from common.datasets import SPLITS
-from common.encoders import add_model_options, build_encoder
-from common.molecule_model import MoleculeModel
+from common.encoders import add_model_options
 from common.molecule_splits import Parts, repeats_across_splits, split_rows, without
 from common.objectives import BinaryClassification, Objective, Regression
 from common.options import make_parser, parse
 from common.run_folders import LEFT_OUT, find_checkpoint, next_folder
+from common.smiles_model import Rescaled, build_model, predictions
+from common.smiles_prediction import SHOWN_ROWS, predict, prediction_parser
 from common.smiles_table import Table, add_table_options, read_table
 from common.training import Results, Splits, fit, make_loaders, write_results
-from torch import Tensor, nn
-from torch_geometric.data import Batch
-from torch_geometric.utils.smiles import e_map, x_map
-
-SHOWN_ROWS = 10
-
-
-class Rescaled(nn.Module):
-    """Lets the network work near 0 and 1 whatever the unit of the targets."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, model: nn.Module, targets: Tensor) -> None:
-        super().__init__()
-        self.model = model
-        self.mean, self.std = (
-            nn.Buffer(targets.mean().float()),
-            nn.Buffer(targets.std(correction=0).float()),
-        )
-
-    def forward(self, batch: Batch) -> Tensor:
-        return self.mean + self.std * self.model(batch)
 
 
 def read_without_leaks(args: Namespace) -> Table:
@@ -96,23 +78,20 @@ def check_parts(parts: Parts, binary: bool) -> None:
 def train(name: str, table: Table, parts: Parts, args: Namespace, rescale_loss: bool) -> Results:
     splits = Splits(*([row.graph for row in part] for part in parts))
     loaders = make_loaders(splits, args.batch_size)
-    encoder = build_encoder(args, len(e_map["bond_type"]), repeats=1)
-    model: nn.Module = MoleculeModel([len(kinds) for kinds in x_map.values()], args.width, encoder)
+    model = build_model(args)
     objective: Objective = BinaryClassification()
     if not table.binary:
         targets = torch.tensor([row.target for row in parts[0]], dtype=torch.float64)
         model = Rescaled(model, targets)
         objective = Regression(unit=model.std.item() if rescale_loss else 1.0)
 
-    @torch.no_grad()
-    def predict(folder: Path, results: Results) -> None:
-        output = torch.cat([model(batch.to(args.device)) for batch in loaders.test])
-        predictions = (output.sigmoid() if table.binary else output).tolist()
-        rows = ((*row[:3], value) for row, value in zip(parts[2], predictions, strict=True))
+    def list_test(folder: Path, results: Results) -> None:
+        values = predictions(model, loaders.test, args.device)
+        rows = ((*row[:3], value) for row, value in zip(parts[2], values, strict=True))
         write_csv(folder / "test_predictions.csv", ["row", "smiles", "target", "prediction"], rows)
         results.update(counts(table))
 
-    return fit(name, model, loaders, objective, args, partial(list_left_out, table), predict)
+    return fit(name, model, loaders, objective, args, partial(list_left_out, table), list_test)
 
 
 def counts(table: Table) -> Results:
@@ -120,6 +99,9 @@ def counts(table: Table) -> Results:
 
 
 def main(argv: list[str] | None = None) -> Results:
+    argv = sys.argv[1:] if argv is None else argv
+    if any(word.partition("=")[0] == "--predict" for word in argv):
+        return predict(parse(prediction_parser(), argv))
     parser = make_parser(__doc__)
     add_table_options(parser)
     add_model_options(parser)

@@ -13,6 +13,7 @@ SEPARATORS = ",;\t|: "
 LAYOUT_HINT = "If the header is not the first row, pass --skip-rows; see also --separator."
 # Also after a ; or a tab, where a spreadsheet in another locale starts a new cell.
 FORMULA_START = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[-=+@－＝＋＠])")
+NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?")  # its sign starts no formula
 
 
 def add_csv_options(parser: ArgumentParser) -> None:
@@ -88,10 +89,13 @@ def column(cells: pd.DataFrame, name: str, option: str) -> pd.Series:
     return cells[matches[0]].iloc[1:]
 
 
+def _as_text(cell: Any) -> Any:
+    if not isinstance(cell, str) or NUMBER.fullmatch(cell):
+        return cell
+    return FORMULA_START.sub(r"\1'", cell)
+
+
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Puts a ' before text that a spreadsheet would take for a formula."""
     with open(path, "w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows(
-            [FORMULA_START.sub(r"\1'", cell) if isinstance(cell, str) else cell for cell in row]
-            for row in [header, *rows]
-        )
+        csv.writer(file).writerows(map(_as_text, row) for row in [header, *rows])

@@ -67,11 +67,14 @@ def _parse_smiles(text: str) -> Chem.Mol:
     raise ValueError("not valid SMILES")
 
 
-def _features(mol: Chem.Mol) -> Data:
+def read_molecule(text: str) -> tuple[Chem.Mol, Data]:
+    """The graph's target is 0. A `ValueError` says why the text cannot be read."""
+    mol = _parse_smiles(text)
     try:
-        return from_rdmol(mol)
+        graph = from_rdmol(mol)
     except ValueError as error:
         raise ValueError(f"an atom or bond has a feature that PyG lacks ({error})") from None
+    return mol, molecule(graph.x, graph.edge_index, graph.edge_attr, torch.zeros(1))
 
 
 def read_table(
@@ -85,10 +88,10 @@ def read_table(
     molecules, left_out = {}, []
     for number, written in smiles.items():
         try:
-            mol = _parse_smiles(written)
+            mol, graph = read_molecule(written)
             if args.split_column and splits[number].lower() not in SPLIT_NAMES:
                 raise ValueError(f"the split {splits[number]!r} is not train, valid or test")
-            molecules[number] = Chem.MolToSmiles(mol), _features(mol), identity(mol)
+            molecules[number] = Chem.MolToSmiles(mol), graph, identity(mol)
         except ValueError as error:
             left_out.append(LeftOut(number, written, str(error)))
 
@@ -101,7 +104,7 @@ def read_table(
             reason = f"the target {text!r} is not a number or a label" if text else "no target"
             left_out.append(LeftOut(number, smiles[number], reason))
             continue
-        graph = molecule(graph.x, graph.edge_index, graph.edge_attr, torch.tensor(target))
+        graph.y = torch.tensor([target], dtype=torch.float32)
         split = SPLIT_NAMES.get(splits.get(number, "").lower(), "")
         rows.append(Row(number, canonical, target, split, graph, smiles[number], key))
     return Table(rows, sorted(left_out), targets.binary)
