@@ -112,8 +112,20 @@ class Report:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "results.json").write_text(json.dumps(asdict(self), indent=1) + "\n")
         parts = [f"`{self.command}`\n\n{pairs(self.environment)}\n"]
-        parts += [result.markdown() for result in self.results]
-        (folder / "results.md").write_text("\n".join([*parts, self.estimates_markdown()]))
+        parts += [self.summary(), *(result.markdown() for result in self.results)]
+        (folder / "results.md").write_text(
+            "\n".join([*parts, self.estimates_markdown()]), "utf-8", "backslashreplace"
+        )
+
+    def summary(self) -> str:
+        """A line for each case, against its first baseline."""
+        rows = [
+            {"case": r.case, "workload": r.workload, "ours, ms": r.timings[0].median_ms}
+            | {"baseline": family, "baseline / ours": ratio}
+            for r in self.results
+            for family, ratio in list(r.speedups.items())[:1]
+        ]
+        return f"## Summary\n\n{table(rows)}\n" if rows else ""
 
     def estimates_markdown(self) -> str:
         return "\n".join(f"## {title}\n\n{table(rows)}\n" for title, rows in self.estimates.items())

@@ -17,6 +17,9 @@ from torch_geometric.data import Batch
 import resrgat_fast as rf
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+IN_CHECKOUT = (EXAMPLES / "common" / "syntax_trees.py").exists()  # a wheel has no examples or tests
+OWN = "graph"  # the workload of --graph
+OWN_SIZES = 64, 4  # its width and heads
 
 
 @dataclass
@@ -28,6 +31,7 @@ class Edges:
     num_nodes: int
     num_relations: int
     source: str = "generated"
+    edge_dim: int | None = None  # the width of its own edge features
 
 
 @dataclass
@@ -42,6 +46,7 @@ class Workload:
     num_relations: int
     width: int
     heads: int
+    edge_dim: int | None = None
 
     @property
     def device(self) -> torch.device:
@@ -63,7 +68,7 @@ class Workload:
             "edges": self.num_edges,
             "width": self.width,
             "heads": self.heads,
-        }
+        } | ({"edge features": self.edge_dim} if self.edge_dim else {})
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, requires_grad=True)
@@ -84,6 +89,11 @@ def _star(data: Path | None, scale: float) -> Edges:
     return Edges(np.stack([leaves, np.zeros_like(leaves)]), leaves % 4, len(leaves) + 1, 4)
 
 
+def joined(index: np.ndarray, node_ptr: np.ndarray, edge_ptr: np.ndarray) -> np.ndarray:
+    """An archive numbers the nodes of each of its graphs from 0."""
+    return index + np.repeat(node_ptr[:-1], np.diff(edge_ptr))
+
+
 def _molecules(data: Path | None, scale: float, *, file: str, count: int) -> Edges:
     count = _scaled(count, scale)
     if data is None:
@@ -92,8 +102,7 @@ def _molecules(data: Path | None, scale: float, *, file: str, count: int) -> Edg
         node_ptr, edge_ptr = archive["node_ptr"][: count + 1], archive["edge_ptr"][: count + 1]
         index = archive["edge_index"][:, : edge_ptr[-1]].astype(np.int64)
         types = archive["edge_type"][: edge_ptr[-1]]
-    index += np.repeat(node_ptr[:-1], np.diff(edge_ptr))
-    return Edges(index, types, int(node_ptr[-1]), 4, file)
+    return Edges(joined(index, node_ptr, edge_ptr), types, int(node_ptr[-1]), 4, file)
 
 
 def _generate_molecules(count: int) -> Edges:
@@ -160,6 +169,7 @@ _like_aifb = partial(_knowledge_graph, nodes=8_285, triples=29_043, relations=45
 # name: (builder, width, heads)
 WORKLOADS: dict[str, tuple[Callable[[Path | None, float], Edges], int, int]] = {
     "chains": (_chains, 100, 2),
+    "molecule": (partial(_molecules, file="zinc12k.npz", count=1), 128, 4),
     "molecules": (partial(_molecules, file="zinc12k.npz", count=128), 128, 4),
     "syntax-trees": (_syntax_trees, 300, 4),
     "wn18rr": (partial(_like_wn18rr, file="wn18rr.npz"), 128, 4),
@@ -182,10 +192,15 @@ class Loader:
     scale: float = 1.0
     width: int | None = None
     heads: int | None = None
+    own: Edges | None = None
+
+    def sizes(self, name: str) -> tuple[int, int]:
+        """The width and the heads."""
+        width, heads = OWN_SIZES if name == OWN else WORKLOADS[name][1:]
+        return self.width or width, self.heads or heads
 
     def __call__(self, name: str, times: int = 1) -> Workload:
-        build, width, heads = WORKLOADS[name]
-        edges = build(self.data, self.scale * times)
+        edges = self.own or WORKLOADS[name][0](self.data, self.scale * times)
         torch.manual_seed(0)
         return Workload(
             name,
@@ -194,6 +209,6 @@ class Loader:
             torch.from_numpy(edges.type).to(self.device, torch.int64),
             edges.num_nodes,
             edges.num_relations,
-            self.width or width,
-            self.heads or heads,
+            *self.sizes(name),
+            edges.edge_dim,
         )

@@ -25,7 +25,7 @@ def test_every_suite_runs_and_agrees(tmp_path):
     for result in results:
         ours = result["timings"][0]
         assert (ours["family"], ours["runs"]) == (OURS, MIN_RUNS)
-        if result["suite"] != "scaling":
+        if result["suite"] not in ("scaling", "per-edge", "admpe-search"):  # ours alone
             assert ours["difference"] is not None
             assert result["speedups"]
     assert (tmp_path / "speedups.png").read_bytes().startswith(b"\x89PNG")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..measure import Case
 from ..workloads import Loader
-from . import hops, layer, ops, pyg
+from . import admpe, hops, layer, models, ops, own, pyg
 
 
 class Suite(NamedTuple):
@@ -16,11 +16,27 @@ class Suite(NamedTuple):
 SUITES = {
     "layer": Suite(layer.layer, ("chains", "molecules", "syntax-trees", "wn18rr", "fb15k237")),
     "wide": Suite(layer.wide, ("molecules",)),
+    "per-edge": Suite(layer.per_edge, ("fb15k237",)),
     "star": Suite(layer.defaults, ("star",)),
     "scaling": Suite(layer.scaling, ("molecules", "power-law")),
     "ops": Suite(ops.fused, ("molecules", "fb15k237")),
     "softmax": Suite(ops.softmax, ("molecules", "fb15k237")),
-    "hop-index": Suite(hops.index, ("molhiv", "wn18rr")),
+    "hop-index": Suite(hops.index, ("zinc", "molhiv", "wn18rr")),
     "propagate": Suite(hops.propagate, ("molecules",)),
+    "admpe": Suite(admpe.layer, ("molecules",)),
+    "admpe-relations": Suite(admpe.relations, ("molecules",)),
+    "admpe-search": Suite(admpe.search, ("wn18rr",)),
+    "models": Suite(models.models, ("molecule", "molecules")),
+    "hetero": Suite(models.hetero, ("aifb",)),
+    "common": Suite(own.layers, ("aifb",)),
     "pyg": Suite(pyg.layers, ("molecules", "fb15k237")),
+}
+# About a minute on two cores, without the compiled baselines.
+QUICK = {
+    "layer": ("molecules",),
+    "common": ("aifb",),
+    "models": ("molecules",),
+    "softmax": ("molecules",),
+    "hop-index": ("molecules",),
+    "admpe": ("molecules",),
 }

@@ -15,19 +15,21 @@ from ..measure import OURS, Case, Contender
 from ..workloads import Loader, Workload
 
 
-def _max_hops(work: Workload) -> int:
+def hops_for(work: Workload) -> int:
     """Ten hops span a molecule or a tree; four already reach much of a knowledge graph."""
+    if work.name == "zinc":
+        return 8
     return 10 if work.name in ("molecules", "molhiv", "chains", "syntax-trees") else 4
 
 
-def _shells(work: Workload) -> list[sparse.csr_array]:
+def _shells(work: Workload, max_hops: int) -> list[sparse.csr_array]:
     """By sparse products. Shell k holds (i, j) if the shortest path from j to i has k edges."""
     source, target = work.edge_index.cpu().numpy().astype(np.int32)
     shape = (work.num_nodes, work.num_nodes)
     adjacency = sparse.csr_array((np.ones(len(source), bool), (target, source)), shape=shape)
     seen = sparse.eye_array(work.num_nodes, dtype=bool, format="csr")
     shells = [seen]
-    for _ in range(_max_hops(work) - 1):
+    for _ in range(max_hops - 1):
         shells.append((shells[-1] @ adjacency) > seen)
         seen = seen + shells[-1]
     return shells
@@ -35,7 +37,7 @@ def _shells(work: Workload) -> list[sparse.csr_array]:
 
 def index(load: Loader, name: str) -> Iterator[Case]:
     work = load(name)
-    max_hops = _max_hops(work)
+    max_hops = hops_for(work)
 
     def ours() -> rf.HopIndex:
         return rf.HopIndex(work.edge_index, work.edge_type, work.num_nodes, max_hops)
@@ -50,21 +52,21 @@ def index(load: Loader, name: str) -> Iterator[Case]:
 
     contenders = [
         Contender(OURS, "", ours, results=our_counts, memory=False),
-        Contender("SciPy", "", lambda: _shells(work), results=scipy_counts, memory=False),
+        Contender("SciPy", "", lambda: _shells(work, max_hops), results=scipy_counts, memory=False),
     ]
     sizes = {key: work.sizes[key] for key in ("source", "nodes", "edges")}
     sizes |= {"hops": max_hops, "pairs": ours().num_pairs}
     yield Case("hop_index", name, sizes, contenders, tolerance=0.0)
 
 
-class _Bags:
+class Bags:
     """The index of the PyTorch baselines, which first sum the edges of each (target, type) slot.
 
     An entry says that a slot reaches a node at some hop. Entries are sorted by node.
     """
 
-    def __init__(self, work: Workload) -> None:
-        relations, max_hops = work.num_relations, _max_hops(work)
+    def __init__(self, work: Workload, max_hops: int) -> None:
+        relations = work.num_relations
         keys = (work.edge_index[1] * relations + work.edge_type).cpu().numpy()
         slots, slot_of_edge = np.unique(keys, return_inverse=True)
         self.num_nodes, self.num_slots = work.num_nodes, len(slots)
@@ -72,7 +74,8 @@ class _Bags:
             (np.ones(len(slots), int), (slots // relations, np.arange(len(slots)))),
             shape=(self.num_nodes, self.num_slots),
         )
-        hops = sum(hop * shell for hop, shell in enumerate(_shells(work), start=1)) @ slots_of_node
+        shells = enumerate(_shells(work, max_hops), start=1)
+        hops = sum(hop * shell for hop, shell in shells) @ slots_of_node
         hops.sort_indices()
 
         def tensor(array: np.ndarray) -> Tensor:
@@ -99,7 +102,8 @@ class _Bags:
 
 def propagate(load: Loader, name: str) -> Iterator[Case]:
     work = load(name)
-    max_hops, bags = _max_hops(work), _Bags(work)
+    max_hops = hops_for(work)
+    bags = Bags(work, max_hops)
     hops = rf.HopIndex(work.edge_index, work.edge_type, work.num_nodes, max_hops)
     sizes = {**work.sizes, "hops": max_hops, "pairs": hops.num_pairs}
     weight = work.random(work.num_relations, max_hops)
