@@ -6,7 +6,7 @@
 #include "args.h"
 #include "simd.h"
 
-enum Stream { kInputStream, kMessageStream, kAttentionStream };
+enum Stream { kInputStream, kMessageStream, kAttentionStream, kGateStream, kUpdateStream };
 
 template <class T>
 class Dropout {

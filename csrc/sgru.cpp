@@ -1,114 +1,134 @@
-// The SGRU's pointwise stages. resrgat_fast/reference/sgru.py has the equations.
-#include <cmath>
-
-#include "dropout.h"
-#include "segments.h"
+// The whole SGRU, a block of lines at a time. Only its gates and its update leave the cache.
+// `gate_weight` and `gate_bias` are those of four gates, as in resrgat_fast/ops/sgru.py.
+#include "product.h"
+#include "sgru_steps.h"
 
 namespace {
 
-template <class T, bool Backward>
-void gated_norm(const Args& args) {
-  const auto input = args.matrix<const T>("input"), state = args.matrix<const T>("state");
-  const auto gates = args.matrix<const T>("gates");
-  const T *gain = args.pointer<const T>("weight"), *shift = args.pointer<const T>("bias");
-  const Dropout<T> drop(args, "dropout", args.integer("stream"));
-  const int64_t width = input.cols, both = 2 * width;
-  const int tasks = tasks_for(input.rows * both * 2);
-  auto output = [&](const char* name) { return Backward ? args.into<T>(name) : Matrix<T>{}; };
-  const auto out = args.matrix<T>(Backward ? "grad" : "out");
-  const auto d_input = output("input"), d_state = output("state");
-  const auto d_gates = output("gates");
-  auto earlier = [&](const char* name) {
-    return Backward ? args.matrix<const T>(name) : Matrix<const T>{};
-  };
-  const auto earlier_input = earlier("earlier_input"), earlier_state = earlier("earlier_state");
-  SharedSum<T> d_gain(output("weight"), tasks), d_shift(output("bias"), tasks);
+constexpr int kBlock = 96;
 
-  run_ranges(tasks, input.rows, [&](int task, int64_t begin, int64_t end) {
-    const Scratch<T> scratch(4, both);
-    T *joined = scratch[0], *open = scratch[1], *d_joined = scratch[2];
-    for (int64_t line = begin; line < end; ++line) {
-      copy(joined, input[line], width), copy(joined + width, state[line], width);
-      if (const T* gate = gates[line]; gates)
-        each<T>(both, [&](auto at) LAMBDA {
-          const Vec<T> factor = vsigmoid(at(gate));
-          at.set(open, factor), at.set(joined, at(joined) * factor);
-        });
-      const Moments<T> stats = moments(joined, both);
-      const T mean = stats.mean, rstd = 1 / std::sqrt(stats.variance + T(kNormEps));
-      const uint32_t key = drop.line_key(line);
-      auto masked = [&](auto at, Vec<T> v)
-                        LAMBDA { return drop ? v * drop.mask(key, at.column) : v; };
-      T* row = out[line];
-      if constexpr (!Backward) {
-        each<T>(both, [&](auto at) LAMBDA {
-          at.set(row, masked(at, (at(joined) - mean) * rstd * at(gain) + at(shift)));
-        });
-        continue;
-      }
+template <class T>
+struct Sgru {
+  Matrix<const T> input, state, gate_weight, update_weight;
+  Matrix<T> gates, update;
+  int64_t width, both;
+  int tasks;
 
-      T* to_gain = d_gain ? d_gain.part(task)[0] : scratch[3];
-      T* to_shift = d_shift ? d_shift.part(task)[0] : scratch[3];
-      Vec<T> total{}, along{};
-      each<T>(both, [&](auto at) LAMBDA {
-        const Vec<T> d_out = masked(at, at(row)), normed = (at(joined) - mean) * rstd;
-        const Vec<T> d_normed = d_out * at(gain);
-        at.add(to_gain, d_out * normed), at.add(to_shift, d_out), at.set(d_joined, d_normed);
-        total += d_normed, along += d_normed * normed;
-      });
-      const T offset = sum(total) / both, slope = sum(along) / both * rstd;
-      T* d_gate = d_gates ? d_gates[line] : scratch[3];
-      each<T>(both, [&](auto at) LAMBDA {
-        const Vec<T> d = rstd * (at(d_joined) - offset - slope * (at(joined) - mean));
-        if (gates) at.set(d_gate, d * at(joined) * (1 - at(open)));
-        at.set(d_joined, gates ? d * at(open) : d);
-      });
-      each<T>(width, [&](auto at) LAMBDA {
-        if (d_input) at.set(d_input[line], at(earlier_input[line]) + at(d_joined));
-        if (d_state) at.set(d_state[line], at(earlier_state[line]) + at(d_joined + width));
-      });
-    }
-  });
-  d_gain.merge(), d_shift.merge();
-}
+  explicit Sgru(const Args& args)
+      : input(args.matrix<const T>("input")),
+        state(args.matrix<const T>("state")),
+        gate_weight(args.matrix<const T>("gate_weight")),
+        update_weight(args.matrix<const T>("update_weight")),
+        gates(args.matrix<T>("gates")),
+        update(args.matrix<T>("update")),
+        width(input.cols),
+        both(2 * width),
+        tasks(tasks_for(input.rows * width * 16)) {}
 
-template <class T, bool Backward>
-void gated_mix(const Args& args) {
-  const auto input = args.matrix<const T>("input"), state = args.matrix<const T>("state");
-  const auto gates = args.matrix<const T>("gates"), update = args.matrix<const T>("update");
-  auto output = [&](const char* name) { return Backward ? args.into<T>(name) : Matrix<T>{}; };
-  const auto out = args.matrix<T>(Backward ? "grad" : "out");
-  const auto d_input = output("input"), d_state = output("state");
-  const auto d_gates = output("gates"), d_update = output("update");
-  const int64_t width = input.cols;
+  GatedMix<T> mix(int64_t line) const {
+    return {input[line], state[line], gates[line] + both, update[line], width};
+  }
+};
 
-  run_ranges(tasks_for(input.rows * width * 4), input.rows, [&](int, int64_t begin, int64_t end) {
-    for (int64_t line = begin; line < end; ++line) {
-      each<T>(width, [&](auto at) LAMBDA {
-        const Vec<T> g_i = at(gates[line]), g_h = at(gates[line] + width);
-        const Vec<T> peak = larger(larger(Vec<T>{}, g_i), g_h);
-        Vec<T> w_i = vexp(g_i - peak), w_h = vexp(g_h - peak), w_u = vexp(-peak);
-        const Vec<T> inverse = 1 / (w_i + w_h + w_u);
-        w_i *= inverse, w_h *= inverse, w_u *= inverse;
-        const Vec<T> i = at(input[line]), h = at(state[line]), u = vtanh(at(update[line]));
-        const Vec<T> mixed = w_i * i + w_h * h + w_u * u;
-        if constexpr (!Backward) return at.set(out[line], mixed);
-        const Vec<T> d = at(out[line]);
-        if (d_input) at.set(d_input[line], d * w_i);
-        if (d_state) at.set(d_state[line], d * w_h);
-        if (d_update) at.set(d_update[line], d * w_u * (1 - u * u));
-        if (!d_gates) return;
-        at.set(d_gates[line], d * w_i * (i - mixed));
-        at.set(d_gates[line] + width, d * w_h * (h - mixed));
-      });
+template <class T>
+struct Norms {
+  GatedNorm<T> of_gates, of_update;
+
+  explicit Norms(const Args& args)
+      : of_gates(args, "gate_norm_weight", "gate_norm_bias", kGateStream),
+        of_update(args, "update_norm_weight", "update_norm_bias", kUpdateStream) {}
+};
+
+template <class T>
+void forward(const Args& args) {
+  const Sgru<T> op(args);
+  const auto out = args.matrix<T>("out");
+  const T *gate_bias = args.pointer<const T>("gate_bias"),
+          *update_bias = args.pointer<const T>("update_bias");
+  const int64_t both = op.both;
+  const Packed<T> to_gates(op.gate_weight.data, 1, 0, both, 1, 2 * both, both);
+  const Packed<T> to_update(op.update_weight.data, 1, 0, both, 1, op.width, both);
+
+  run_ranges(op.tasks, out.rows, [&](int, int64_t begin, int64_t end) {
+    const Norms<T> norms(args);
+    const Scratch<T> normed(kBlock, both, kUnset);
+    for (; begin < end; begin += kBlock) {
+      const int64_t count = std::min<int64_t>(kBlock, end - begin);
+      auto linear = [&](const Packed<T>& weight, const T* bias, Matrix<T> to) {
+        for (int64_t i = 0; i < count; ++i) copy(to[begin + i], bias, to.cols);
+        product<T>({normed[0], normed.stride, 1}, weight[0], to[begin], to.cols, count, both,
+                   to.cols, true);
+      };
+      for (int64_t i = 0; i < count; ++i) norms.of_gates.forward(begin + i, nullptr, normed[i]);
+      linear(to_gates, gate_bias, op.gates);
+      for (int64_t i = 0; i < count; ++i)
+        norms.of_update.forward(begin + i, op.gates[begin + i], normed[i]);
+      linear(to_update, update_bias, op.update);
+      for (int64_t line = begin; line < begin + count; ++line) op.mix(line).forward(out[line]);
     }
   });
 }
 
-const Export exports[] = {
-    {"gated_norm_forward", gated_norm<float, false>, gated_norm<double, false>},
-    {"gated_norm_backward", gated_norm<float, true>, gated_norm<double, true>},
-    {"gated_mix_forward", gated_mix<float, false>, gated_mix<double, false>},
-    {"gated_mix_backward", gated_mix<float, true>, gated_mix<double, true>}};
+// The gradients of a norm's parameters, and of those of the linear map after it.
+template <class T>
+struct StageSums {
+  Packed<T> weight;
+  SharedSum<T> d_gain, d_shift, d_weight, d_bias;
+
+  StageSums(const Args& args, const std::string& stage, Matrix<const T> of_map, int tasks)
+      : weight(of_map.data, 1, 0, of_map.rows, of_map.cols, of_map.cols, 1),
+        d_gain(args.into<T>(stage + "_norm_weight"), tasks),
+        d_shift(args.into<T>(stage + "_norm_bias"), tasks),
+        d_weight(args.into<T>(stage + "_weight"), tasks),
+        d_bias(args.into<T>(stage + "_bias"), tasks) {}
+
+  void merge() const { d_gain.merge(), d_shift.merge(), d_weight.merge(), d_bias.merge(); }
+};
+
+template <class T>
+void backward(const Args& args) {
+  const Sgru<T> op(args);
+  const auto grad = args.matrix<const T>("grad");
+  const auto d_input = args.into<T>("input"), d_state = args.into<T>("state");
+  const int64_t both = op.both;
+  StageSums<T> of_gates(args, "gate", op.gate_weight, op.tasks);
+  StageSums<T> of_update(args, "update", op.update_weight, op.tasks);
+
+  run_ranges(op.tasks, grad.rows, [&](int task, int64_t begin, int64_t end) {
+    const Norms<T> norms(args);
+    const Scratch<T> d_both(kBlock, both, kUnset), d_gates(kBlock, 2 * both, kUnset),
+        d_update(kBlock, op.width, kUnset), normed(kBlock, both, kUnset);
+    for (; begin < end; begin += kBlock) {
+      const int64_t count = std::min<int64_t>(kBlock, end - begin);
+      // Back through a linear map and its norm. `normed` holds the map's input, then its gradient.
+      auto stage = [&](StageSums<T>& sums, const GatedNorm<T>& norm, const Scratch<T>& d_out,
+                       int64_t size, bool gated) {
+        auto gates = [&](int64_t i) { return gated ? op.gates[begin + i] : nullptr; };
+        for (int64_t i = 0; sums.d_bias && i < count; ++i)
+          add_to(sums.d_bias.part(task)[0], d_out[i], size);
+        if (sums.d_weight) {
+          for (int64_t i = 0; i < count; ++i) norm.forward(begin + i, gates(i), normed[i]);
+          const Scratch<T>& total = sums.d_weight.part(task).recent;
+          product<T>({d_out[0], 1, d_out.stride}, Right<T>::rows(normed[0], normed.stride),
+                     total[0], total.stride, size, count, both, true);
+        }
+        product<T>({d_out[0], d_out.stride, 1}, sums.weight[0], normed[0], normed.stride, count,
+                   size, both, false);
+        for (int64_t i = 0; i < count; ++i)
+          norm.backward(begin + i, gates(i), normed[i], sums.d_gain, sums.d_shift, task, d_both[i],
+                        d_gates[i]);
+      };
+      for (int64_t i = 0; i < count; ++i)
+        op.mix(begin + i).backward(grad[begin + i], d_both[i], d_gates[i] + both, d_update[i]);
+      stage(of_update, norms.of_update, d_update, op.width, true);
+      stage(of_gates, norms.of_gates, d_gates, 2 * both, false);
+      for (int64_t i = 0; i < count; ++i) give_halves(d_both[i], begin + i, d_input, d_state);
+    }
+  });
+  of_gates.merge(), of_update.merge();
+}
+
+const Export exports[] = {{"sgru_forward", forward<float>, forward<double>},
+                          {"sgru_backward", backward<float>, backward<double>}};
 
 }  // namespace

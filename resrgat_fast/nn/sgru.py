@@ -8,7 +8,7 @@ from ..core.arguments import check_features, check_positive, check_probability
 from ..core.precision import cast, state_dtype, working_dtype
 from ..core.private import child
 from ..ops.dropout import draw_seed, drop
-from ..ops.sgru import gated_mix, gated_norm, sgru
+from ..ops.sgru import cpu_sgru, gated_mix, gated_norm, sgru
 from ..reference.dropout import GATE_STREAM, UPDATE_STREAM
 from ..reference.sgru import GatedMix, GatedNorm, Sgru, split_gates
 from .modules import Weights, apply_linear, read_linear, read_norm
@@ -68,7 +68,8 @@ class SGRU(nn.Module):
         seed = draw_seed(input.device) if dropout else None
         if weights[0] and weights[1] and weights[2] and weights[3]:
             tensors = i, h, *weights[0], *weights[1], *weights[2], *weights[3]
-            (out,) = sgru(Sgru(*tensors, seed, dropout, dtype), backend)  # type: ignore[arg-type]
+            op = cpu_sgru if backend == "cpu" else sgru
+            (out,) = op(Sgru(*tensors, seed, dropout, dtype), backend)  # type: ignore[arg-type]
         else:
             out = self._call_modules(i, h, weights, seed, dropout, (given, dtype))
         out = cast(out, given)

@@ -3,6 +3,8 @@
 Softmax ignores a shift, so `g_u` is taken off the other two logits: four gate products, not five.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -24,11 +26,18 @@ def _shifted(gates: Tensor, dtype: torch.dtype) -> Tensor:
     return cast(out, dtype).view(-1, *gates.shape[1:])
 
 
-def _unshift(d_gates: Tensor | None) -> None:
-    """Completes the gradient of all five gates, from that of the four."""
-    if d_gates is not None:
-        _, _, d_input_gate, d_state_gate, d_shift = d_gates.view(5, -1).unbind()
-        torch.add(d_input_gate, d_state_gate, out=d_shift).neg_()
+def _of_four_gates(into: Gradients) -> Gradients:
+    """The parts of the gates' gradients that `_unshift` starts from."""
+    found = {name: into.get(name) for name in ("gate_weight", "gate_bias")}
+    return {name: t if t is None else t[: t.shape[0] // 5 * 4] for name, t in found.items()}
+
+
+def _unshift(into: Gradients) -> None:
+    """Completes the gradients of all five gates, from those of the four."""
+    for d_gates in (into.get("gate_weight"), into.get("gate_bias")):
+        if d_gates is not None:
+            _, _, d_input_gate, d_state_gate, d_shift = d_gates.view(5, -1).unbind()
+            torch.add(d_input_gate, d_state_gate, out=d_shift).neg_()
 
 
 def forward(by: Launchers, inputs: Sgru) -> Tensors:
@@ -70,23 +79,40 @@ def backward(by: Launchers, inputs: Sgru, kept: Tensors, grads: Tensors, into: G
     from_norm = {**second, **norm, "gates": d_reset}
     by.sgru.norm_backward(inputs.update_norm(reset), d_normed, first, from_norm)
 
-    d_weight, d_bias, four = into.get("gate_weight"), into.get("gate_bias"), gates.shape[1]
-    from_project = {
-        "x": d_normed,
-        "weight": None if d_weight is None else d_weight[:four],
-        "bias": None if d_bias is None else d_bias[:four],
-    }
+    four = _of_four_gates(into)
+    from_project = {"x": d_normed, "weight": four["gate_weight"], "bias": four["gate_bias"]}
     projection = Project(joined, _shifted(inputs.gate_weight, inputs.dtype), None)
     by.project.backward(projection, d_parts, from_project, False)
-    _unshift(d_weight)
-    _unshift(d_bias)
+    _unshift(into)
     norm = {"weight": into.get("gate_norm_weight"), "bias": into.get("gate_norm_bias")}
     by.sgru.norm_backward(inputs.gate_norm(), d_normed, second, {**into, **norm})
 
 
 sgru = Op("sgru", Sgru, reference.sgru, forward, backward, keeps=4)
 
-# Its two kernels alone, for a unit whose modules must be called.
+# In C++ it is one kernel each way, which keeps the two norms' results in the cache.
+
+
+def _with_four_gates(inputs: Sgru) -> Sgru:
+    weight, bias = (_shifted(t, inputs.dtype) for t in (inputs.gate_weight, inputs.gate_bias))
+    return inputs._replace(gate_weight=weight, gate_bias=bias)
+
+
+def cpu_forward(by: Any, inputs: Sgru) -> Tensors:
+    lines, width = inputs.input.shape
+    out, gates, update = (inputs.input.new_empty(lines, count * width) for count in (1, 4, 1))
+    by.sgru.forward(_with_four_gates(inputs), gates, update, out)
+    return out, gates, update
+
+
+def cpu_backward(by: Any, inputs: Sgru, kept: Tensors, grads: Tensors, into: Gradients) -> None:
+    by.sgru.backward(_with_four_gates(inputs), *kept, grads[0], into | _of_four_gates(into))
+    _unshift(into)
+
+
+cpu_sgru = Op("cpu_sgru", Sgru, reference.sgru, cpu_forward, cpu_backward, keeps=2)
+
+# Its two pointwise steps alone, for a unit whose modules must be called.
 
 
 def norm_forward(by: Launchers, inputs: GatedNorm) -> Tensors:
