@@ -142,21 +142,25 @@ void backward(const Args& args) {
   const auto grad = args.matrix<const T>("grad");
   T* d_weight = args.into<T>("weight").data;
   const int32_t* ptr = g.lines == kPerRow ? g.row_ptr : g.source_ptr;
+  auto edge_at = [&](int64_t i) { return g.edge_of_slot[g.slot_by_source[i]]; };
   const Split split(ptr, op.values.rows, op.values.rows, 2, grad.cols);
   const SplitRows<T> d_values(args.into<T>("values"), split);
   run_tasks(split.tasks, [&](int task) {
     Terms<T> terms(d_values.cols());
+    // In a loop of their own, these scattered reads overlap.
+    const int64_t first = split.position(task), count = split.position(task + 1) - first;
+    std::vector<T> weights(op.weight ? count : 0);
+    for (size_t k = 0; k < weights.size(); ++k) weights[k] = op.weight[edge_at(first + k)];
     split.pieces(task, [&](const Piece& piece) {
       const int64_t line = piece.segment;
       terms.start(d_values(task, line));
       for (int64_t i = piece.begin; i < piece.end; ++i) {
         const int64_t target = g.target_by_source[i];
-        const int64_t edge = op.weight ? g.edge_of_slot[g.slot_by_source[i]] : 0;
         const bool dropped = g.drop_loops && line == target;
         const T share = op.over_norm(line, target);
         if (i + kAhead < g.num_edges) __builtin_prefetch(grad[g.target_by_source[i + kAhead]]);
-        if (d_weight) d_weight[edge] = share * dot(grad[target], op.values[line], grad.cols);
-        if (!dropped) terms.add(grad[target], op.weight ? share * op.weight[edge] : share);
+        if (d_weight) d_weight[edge_at(i)] = share * dot(grad[target], op.values[line], grad.cols);
+        if (!dropped) terms.add(grad[target], op.weight ? share * weights[i - first] : share);
       }
       if (piece.starts && line < g.num_self) terms.add(grad[line], op.of_self(line));
       terms.finish();

@@ -186,6 +186,7 @@ void backward(const Args& args) {
         if (i + kAhead < end) {
           prefetch(grad[g.target_by_source[i + kAhead]], width);
           if (Gated) prefetch(op.target_gate[g.target_by_source[i + kAhead]], width);
+          if (d_edge && !map) prefetch(d_edge[block.edges[k + kAhead]], wide);
         }
         T* d_value = d_values ? value_sums[source] : unwanted[0];
         T* d_gate = d_gates ? gate_sums[source] : unwanted[1];

@@ -28,6 +28,8 @@ class ResGatedGraphConv(DropIn, pyg.ResGatedGraphConv, stock=pyg.ResGatedGraphCo
 
     # propagate_type: (k: Tensor, q: Tensor, v: Tensor, edge_attr: OptTensor)
 
+    few_edges = (0, 20_000)
+
     @classmethod
     def example(
         cls, width: int, heads: int, edge_dim: int | None, relations: int
