@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..core.layout import PER_SOURCE, Arrays, View, part, starts
+from ..core.layout import Arrays, View, part, starts
 from ..core.private import needs_standard_ops
 from ..reference.edges import ROWS, TARGETS, of_each_edge
+from ..reference.typed_product import row_view
 from .op import is_symbolic
 
 # The part of the typed graph that each part is. Edges by row are sorted as edges by source are, so
@@ -14,12 +15,7 @@ _RENAMED = {"source_of_slot": "row_of_slot", "source_ptr": "row_ptr"}
 _READ = Arrays._fields.index("row_ptr")
 
 
-def row_view(view: View) -> View:
-    sizes = view.num_rows, view.num_targets, view.num_edges, 0, 0, 0
-    return View(*sizes, view.max_in_degree, view.max_out_degree, PER_SOURCE)
-
-
-def row_buffer(graph: Tensor, view: View) -> Tensor:
+def _row_buffer(graph: Tensor, view: View) -> Tensor:
     own, new = dict(zip(Arrays._fields, starts(view), strict=False)), starts(row_view(view))
     firsts = [own[_RENAMED.get(name, name)] for name in Arrays._fields[:_READ]]
     parts = [graph[first : first + new[at + 1] - new[at]] for at, first in enumerate(firsts)]
@@ -31,7 +27,7 @@ def row_buffer(graph: Tensor, view: View) -> Tensor:
 
 @torch.library.custom_op("resrgat_fast::row_graph", mutates_args=())
 def _row_buffer_op(graph: Tensor, view: list[int]) -> Tensor:
-    return row_buffer(graph, View(*view))
+    return _row_buffer(graph, View(*view))
 
 
 @_row_buffer_op.register_fake
@@ -39,10 +35,9 @@ def _(graph: Tensor, view: list[int]) -> Tensor:
     return graph.new_empty(starts(row_view(View(*view)))[-1])
 
 
-def row_graph(graph: Tensor, view: View) -> tuple[Tensor, View]:
-    """The buffer and the view, which reads `PER_SOURCE`."""
+def row_graph(graph: Tensor, view: View) -> Tensor:
+    """Its buffer, whose view is `row_view(view)`."""
     if graph.ndim == 2 or needs_standard_ops():
         ends = [of_each_edge(kind, graph, view).long() for kind in (ROWS, TARGETS, TARGETS)]
-        return torch.stack(ends), row_view(view)
-    buffer = _row_buffer_op(graph, list(view)) if is_symbolic(graph) else row_buffer(graph, view)
-    return buffer, row_view(view)
+        return torch.stack(ends)
+    return _row_buffer_op(graph, list(view)) if is_symbolic(graph) else _row_buffer(graph, view)
