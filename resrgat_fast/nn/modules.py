@@ -32,7 +32,7 @@ class Computed(tuple[Tensor, Tensor | None]):
 
 LINEARS, _NORMS, _SUMS = (nn.Linear, pyg.Linear), (nn.LayerNorm,), (pyg.SumAggregation,)
 SUM_OR_MEAN = (*_SUMS, pyg.MeanAggregation)
-_READ = (*LINEARS, *_NORMS, *SUM_OR_MEAN, nn.Sigmoid, pyg.HeteroLinear)
+_READ = (*LINEARS, *_NORMS, *SUM_OR_MEAN, nn.Sigmoid, pyg.HeteroLinear, pyg.HeteroDictLinear)
 _FORWARDS = {kind: kind.forward for kind in _READ}
 _SET_A_WEIGHT = (BasePruningMethod, SpectralNorm, WeightNorm)  # forward pre-hooks that do no more
 _STEPS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
