@@ -252,3 +252,14 @@ def test_hetero_relations_keep_pygs_results(narrowed):
     found = [model(x, edges) for _ in range(2)]  # the first call makes the lazy weights
     assert len(narrowed) == len(edges)
     torch.testing.assert_close(found, [rf.restore(model)(x, edges)] * 2)
+
+
+@pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "GINConv"])
+def test_a_matrix_product_is_left_to_pyg_unless_it_is_large_and_differentiated(name):
+    layer, x = twins(name)[1], leaf(100, WIDTH)
+    large, small = (matrix(torch.rand(count).double(), 100, 100) for count in (9000, 16))
+    with paths.recording() as taken:
+        layer(x, large), layer(x, small), layer(x.detach(), large)
+        with torch.no_grad():
+            layer(x, large)
+    assert taken[layer] == [None, *[None if name == "GCNConv" else paths.FASTER] * 3]
