@@ -161,7 +161,8 @@ def _first_layer(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """`h = rstd * [W_x, W_a] j`, `z = celu(h + b)`, and the slope of `z`."""
     total = zeros((op.edges, op.columns), op.x)
-    for first in range(0, op.edge_dim, op.inner):
+    # `edge_dim` as a size: a loop of one step would vanish, and its loads would spill registers.
+    for first in range(0, op.depth.to(tl.int32), op.inner):
         strip = _edge_input(op, edge, first + tl.arange(0, op.inner)[None, :])
         total = _add_strip(op, total, strip, op.edge_weight, first, column, op.edge_dim, False)
     if op.node_hidden is None:
@@ -209,9 +210,10 @@ def _to_hidden(op: tl.tuple, edge: _Edges, line: tl.tensor, rstd: tl.tensor) -> 
     along = zeros((op.edges, 1), op.x)
     for first in range(0, op.width, op.columns):
         column = first + tl.arange(0, op.columns)[None, :]
+        d_hidden = _times(op, edge, op.d_update, op.weight_b, column, op.width, False)
         hidden, active, slope = _first_layer(op, edge, rstd, column)
         store(op.active, edge.id, column, edge.live, active)
-        d_hidden = slope * _times(op, edge, op.d_update, op.weight_b, column, op.width, False)
+        d_hidden *= slope
         along += tl.sum(d_hidden * hidden, 1, keep_dims=True)
         store(op.scaled, edge.id, column, edge.live, d_hidden * rstd)
         store(op.to_node_hidden, line, column, edge.live, d_hidden * rstd)
@@ -304,15 +306,16 @@ def _plan(
         "precision": dot_precision(dtype, tf32),
         "edges": _EDGES,
         "strip": 32,
-        "inner": 32 if dtype.itemsize == 2 else 16,
+        "inner": 16,
         "edge_columns": block(edge_dim, most // 2, 16),
     }
 
     def launch(kernel: Any, columns: int, matrices: dict[str, int | Columns]) -> Launch:
         tiled = constants | {"columns": block(width, columns, 16)}
-        return Launch(kernel, inputs | matrices, ["seed"], (), tiled, num_stages=2, **options())
+        return Launch(kernel, inputs | matrices, ["seed"], ["depth"], tiled, num_stages=1, **options())
 
-    forward = launch(_edgewise_mlp, most, {"out": width, "vectors": edge_dim, "active": width})
+    in_place, outputs = width <= most, {"out": width, "vectors": edge_dim, "active": width}
+    forward = launch(_edgewise_mlp, most if in_place else most // 2, {**outputs})
     # Side by side, so that one launch sums them by source and by type.
     to_source = width if input_dropout else 2 * width
     passed = to_source + edge_dim * by_row
@@ -335,7 +338,7 @@ def _plan(
         shares=Layout(Columns(2 * width, 2 * width), width, width),
     )
     backward = launch(_edgewise_mlp_backward, most // 2, matrices)
-    return _Plan(forward, width <= most, backward, passed, sums)
+    return _Plan(forward, in_place, backward, passed, sums)
 
 
 def _plan_for(inputs: EdgewiseMlp, into: Gradients) -> _Plan:
@@ -354,7 +357,7 @@ def forward(inputs: EdgewiseMlp, out: Tensor | None, vectors: Tensor | None) -> 
     if out is not None and not found.in_place:
         active = inputs.factor().new_empty(out.shape)
     matrices, programs = (*inputs[:10], out, vectors, active), cdiv(num_lines(view), _EDGES)
-    found.forward(programs, 1, matrices, (inputs.seed,), (), inputs.graph, view)
+    found.forward(programs, 1, matrices, (inputs.seed,), (inputs.edge_weight.shape[0],), inputs.graph, view)
 
 
 def backward(
@@ -385,7 +388,7 @@ def backward(
         *(masked, d_update, active, scaled, of_node),
         *(of_edge, into.get("edge_attr"), to_self, shares),
     )
-    found.backward(programs, 1, matrices, (inputs.seed,), (), graph, view)
+    found.backward(programs, 1, matrices, (inputs.seed,), (edge_dim,), graph, view)
 
     factors: Any = (d_update, active), (scaled, of_node), (of_edge, scaled)
     for name, (left, right) in zip(_WEIGHTS, factors, strict=True):
