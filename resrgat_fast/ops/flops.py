@@ -14,6 +14,7 @@ from ..reference.khop import KHop, KHopTypes
 from ..reference.node_update import NodeUpdate
 from ..reference.project import Project
 from ..reference.resrgat import ResRgat
+from ..reference.rgat import Rgat
 from ..reference.rgcn import Rgcn
 from ..reference.segment_attention import (
     Attention,
@@ -112,6 +113,12 @@ def _typed(inputs: TypedProduct | Rgcn) -> int:
     return num_lines(inputs.view) * inputs.weight.shape[1] * inputs.weight.shape[2]
 
 
+def _rgat(inputs: Rgat) -> int:
+    keys = inputs.view.num_rows * inputs.key_weight.numel()
+    attention = _on_edges(inputs, inputs.heads + inputs.key_weight.shape[1])
+    return _typed(inputs.values()) + _typed(inputs.queries()) + keys + attention
+
+
 def _khop_types(inputs: KHopTypes) -> int:
     nodes, types, max_hops = inputs.counts.shape
     return nodes * types * (max_hops + inputs.values.shape[1])
@@ -140,5 +147,6 @@ PRODUCTS: dict[type, Callable[[Any], int]] = {
     NodeUpdate: _node_update,
     TypedProduct: _typed,
     Rgcn: lambda op: _typed(op) + (0 if op.root is None else op.x.shape[0] * op.root.numel()),
+    Rgat: _rgat,
     KHopTypes: _khop_types,
 }
