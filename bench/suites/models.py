@@ -1,4 +1,4 @@
-"""Whole training steps, from raw edges: forward, a loss, backward and Adam."""
+"""Whole training steps: forward, a loss, backward and Adam."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
+from torch_geometric.utils import to_torch_csr_tensor
 
 import resrgat_fast as rf
 from resrgat_fast.plain import PlainResRGAT
@@ -127,6 +128,19 @@ def models(load: Loader, name: str) -> Iterator[Case]:
     plain = copy.deepcopy(ours)
     plain.layers = nn.ModuleList(map(PlainResRGAT, plain.layers))  # type: ignore[arg-type]
     yield _case("ResRGAT", work, ours, ("plain", plain), on(types))
+
+
+def adjacency(load: Loader, name: str) -> Iterator[Case]:
+    """From a sparse CSR matrix, which `torch.compile` does not trace."""
+    work = load(name)
+    width, x = work.width, work.random(work.num_nodes, work.width).detach()
+    matrix = to_torch_csr_tensor(work.edge_index.flip(0), size=work.num_nodes)
+    for build in (partial(pyg.GAT, heads=work.heads), pyg.GCN, pyg.GraphSAGE, pyg.GIN):
+        model = build(width, width, 2)
+        label = f"sparse-{type(model).__name__}"
+        case = _against_pyg(label, work, model, lambda each: each(x, matrix.clone()))
+        case.contenders = [each for each in case.contenders if not each.compiled]
+        yield case
 
 
 def hetero(load: Loader, name: str) -> Iterator[Case]:

@@ -96,7 +96,7 @@ class DropIn(Explainable):
         if not isinstance(edge_index, Tensor):
             if isinstance(edge_index, (Graph, HoldsGraph)):
                 return None
-            remedy = "pass an edge_index, or a sparse tensor of torch's own"
+            remedy = "pass them as an edge_index tensor"
             return Removable(f"the edges are a {type(edge_index).__name__}", remedy)
         if edge_index.layout is torch.strided:
             if isinstance(edge_index, EdgeIndex) and _lacks_targets(x):
