@@ -96,7 +96,7 @@ class TypedProduct {
     run_tasks(tasks, [&](int task) {
       const Scratch<T> in(kBatch, depth_, kUnset), grad(kBatch, width_, kUnset);
       const Scratch<T> flipped(width_, inputs_, kUnset);
-      const Matrix<T> own = d_x ? sums.open(task, false) : d_x;
+      const Matrix<T> own = d_x ? sums.open(task, args.integer("adds_to_x")) : d_x;
       each_batch(task, [&](const Batch& batch, bool begins) {
         read_grad(batch, grad);
         if (d_weight) {

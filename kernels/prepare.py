@@ -205,6 +205,7 @@ def _list_types(op: tl.tuple) -> None:
         tl.store(op.rows_by_type + end + tl.cumsum(own) - 1, row.to(tl.int32), own > 0)
         end += tl.sum(own)
     tl.store(op.type_ptr + kind + 1, end)
+    tl.store(op.type_ptr, 0, kind == 0)
 
 
 _GIVEN = ("source", "target", "edge_type")
@@ -254,7 +255,7 @@ def _list_all_rows(
 
 
 def list_by_type(types: Tensor, ptr: Tensor, members: Tensor, num_types: int, lines: int) -> None:
-    """As `sort_by_type`, where `ptr[0]` is 0 already."""
+    """As `sort_by_type`. Without a type, `ptr` is left as it is."""
     if num_types > FEW_TYPES or lines > FEW_ROWS:
         return sort_by_type(types, ptr, members, num_types, lines)
     _LIST_TYPES(num_types, 1, (), (types, ptr, members), (lines,))

@@ -74,7 +74,7 @@ def backward(inputs: Rgcn, grad: Tensor, into: Gradients) -> None:
     if d_x is not None or into.get("weight") is not None:
         d_messages = grad.new_empty(inputs.view.num_rows, grad.shape[1])
         aggregate.backward(_sum_of(d_messages, inputs), None, grad, {"values": d_messages})
-        typed_product.backward(inputs.product(), _ROWS, d_messages, into)
+        typed_product.backward(inputs.product(), _ROWS, d_messages, into, False)
     if inputs.root is not None:
         narrow = cast(grad, inputs.dtype)
         if d_x is not None:

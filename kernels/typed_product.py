@@ -38,17 +38,35 @@ _NO_TYPE = tl.constexpr(MAX_TYPES)
 Listed = tuple[Tensor | None, ...]  # the edges by type: their pointers, and their ids
 
 
+class _Lines(NamedTuple):
+    ptr: tl.tensor  # into members, for each type
+    members: tl.tensor
+    kind: tl.tensor  # of each line
+    node: tl.tensor
+
+
+@triton.jit
+def _lines(op: tl.tuple) -> _Lines:
+    """The graph's rows, or its edges if there is a list of those."""
+    graph = op.graph
+    if op.members is None:
+        found = _Lines(graph.type_ptr, graph.rows_by_type, graph.type_of_row, graph.source_of_row)
+    else:
+        found = _Lines(op.ptr, op.members, graph.edge_type, graph.target)
+    return found
+
+
 @triton.jit
 def _typed_product(op: tl.tuple) -> None:
     """`out[l] = src[node(l)] W[type(l)]`, or for backward `out[l] = src[l] W[type(l)]^T`.
 
     In each block, `W` is `[depth, width]` once it is flipped. Rows with no edge become 0.
     """
-    at = program_lines(op.lines)[:, None]
-    live = at < lookup(op.ptr, op.types, True)
-    line = tl.where(live, lookup(op.members, at, live), at)
-    kind = tl.where(live, lookup(op.kind, line, live), _NO_TYPE).to(tl.int32)
-    read = line if op.flipped else lookup(op.node, line, live)
+    ids, at = _lines(op), program_lines(op.lines)[:, None]
+    live = at < lookup(ids.ptr, op.types, True)
+    line = tl.where(live, lookup(ids.members, at, live), at)
+    kind = tl.where(live, lookup(ids.kind, line, live), _NO_TYPE).to(tl.int32)
+    read = line if op.flipped else lookup(ids.node, line, live)
     part = tl.program_id(1) // op.tiles
     column = (tl.program_id(1) % op.tiles * op.columns + tl.arange(0, op.columns))[None, :]
     inside, written = column < op.width, part * op.width + column
@@ -79,16 +97,16 @@ def _typed_product_weight(op: tl.tuple) -> None:
     to the end of a type that began before it. Without, a program sums a type up to its first cut,
     and adds the pieces in order.
     """
-    item = tl.program_id(0).to(tl.int64)
+    ids, item = _lines(op), tl.program_id(0).to(tl.int64)
     if op.tail:
         start = (item + 1) * op.piece
-        listed = start < lookup(op.ptr, op.types, True)
-        kind = lookup(op.kind, lookup(op.members, start, listed), listed)
-        began = listed & (lookup(op.ptr, kind, True) < start)
-        end = tl.where(began, lookup(op.ptr, kind + 1, True), start)
+        listed = start < lookup(ids.ptr, op.types, True)
+        kind = lookup(ids.kind, lookup(ids.members, start, listed), listed)
+        began = listed & (lookup(ids.ptr, kind, True) < start)
+        end = tl.where(began, lookup(ids.ptr, kind + 1, True), start)
     else:
-        start = lookup(op.ptr, tl.minimum(item, op.types), True)
-        end = lookup(op.ptr, tl.minimum(item + 1, op.types), True)
+        start = lookup(ids.ptr, tl.minimum(item, op.types), True)
+        end = lookup(ids.ptr, tl.minimum(item + 1, op.types), True)
     first_piece = start // op.piece
     stop = tl.minimum((first_piece + 1) * op.piece, end)
 
@@ -99,8 +117,8 @@ def _typed_product_weight(op: tl.tuple) -> None:
     for step in range(0, (stop - start).to(tl.int32), op.lines):
         at = start + step + tl.arange(0, op.lines)[:, None]
         live = at < stop
-        line, across = lookup(op.members, at, live), row[None, :]
-        node = lookup(op.node, line, live)
+        line, across = lookup(ids.members, at, live), row[None, :]
+        node = lookup(ids.node, line, live)
         left = load(op.x, node, part * op.depth + across, live & (across < op.depth))
         right = load(op.grad, line, part * op.width + column, live & (column < op.width))
         total = add_product(
@@ -129,7 +147,7 @@ class _Plan(NamedTuple):
     heads: _Step
 
 
-_IDS = ("ptr", "members", "kind", "node")
+_IDS = ("ptr", "members")
 
 
 @plan
@@ -170,45 +188,43 @@ def _plan_for(inputs: TypedProduct) -> _Plan:
     return _plan(depth, width, inputs.blocks, inputs.dtype, allows_tf32())
 
 
-def _parts(inputs: TypedProduct, *names: str) -> tuple[Tensor, ...]:
-    return tuple([part(inputs.graph, inputs.view, name) for name in names])
-
-
-def _ids(inputs: TypedProduct, listed: Listed) -> Listed:
-    if inputs.view.lines == PER_ROW:
-        return _parts(inputs, "type_ptr", "rows_by_type", "type_of_row", "source_of_row")
-    return *listed, *_parts(inputs, "edge_type", "target")
-
-
 def list_edges(graph: Tensor, view: View, ptr: Tensor, members: Tensor) -> None:
-    types = part(graph, view, "edge_type")
-    list_by_type(types, ptr.zero_(), members, view.num_types, view.num_edges)
+    if view.num_edges:
+        list_by_type(part(graph, view, "edge_type"), ptr, members, view.num_types, view.num_edges)
+    else:
+        ptr.zero_()
 
 
-def _multiply(step: _Step, src: Tensor, inputs: TypedProduct, ids: Listed, out: Tensor) -> None:
-    count, types = out.shape[0], inputs.view.num_types
-    step.launch(cdiv(count, _LINES), step.tiles, (src, inputs.weight, out), ids, (types, count))
+def _multiply(step: _Step, src: Tensor, inputs: TypedProduct, listed: Listed, out: Tensor) -> None:
+    count, view = out.shape[0], inputs.view
+    fields = (src, inputs.weight, out), listed, (view.num_types, count), inputs.graph, view
+    step.launch(cdiv(count, _LINES), step.tiles, *fields)
 
 
 def forward(inputs: TypedProduct, listed: Listed, out: Tensor) -> None:
-    _multiply(_plan_for(inputs).forward, inputs.x, inputs, _ids(inputs, listed), out)
+    _multiply(_plan_for(inputs).forward, inputs.x, inputs, listed, out)
 
 
-def backward(inputs: TypedProduct, listed: Listed, grad: Tensor, into: Gradients) -> None:
-    found, ids, x, view = _plan_for(inputs), _ids(inputs, listed), inputs.x, inputs.view
+def backward(
+    inputs: TypedProduct, listed: Listed, grad: Tensor, into: Gradients, adds_to_x: bool
+) -> None:
+    found, x, graph, view = _plan_for(inputs), inputs.x, inputs.graph, inputs.view
     count, depth = grad.shape[0], x.shape[1]
     if (d_x := into.get("x")) is not None:
         lines = x.new_empty(count, depth, dtype=accumulator(x.dtype))
-        _multiply(found.backward, grad, inputs, ids, lines)
+        _multiply(found.backward, grad, inputs, listed, lines)
         if view.lines == PER_ROW:
-            groups = Groups(*_parts(inputs, "source_row_ptr"), None, view.num_types)
+            groups = Groups(part(graph, view, "source_row_ptr"), None, view.num_types)
         else:
-            groups = Groups(*_parts(inputs, "target_ptr", "edge_of_slot"), view.max_in_degree)
-        segment_sum.forward(lines, groups, d_x)
+            slots = part(graph, view, "target_ptr"), part(graph, view, "edge_of_slot")
+            groups = Groups(*slots, view.max_in_degree)
+        segment_sum.forward(lines, groups, sums := torch.empty_like(d_x) if adds_to_x else d_x)
+        if adds_to_x:
+            d_x.add_(sums)
     if (d_weight := into.get("weight")) is not None:
         piece, pieces = split(count, count, _STRETCH)
         scratch = scratch_for(pieces and (pieces - 1) * depth, d_weight.shape[2], x)
-        fields = (x, grad, scratch, d_weight), ids, (view.num_types, piece)
+        fields = (x, grad, scratch, d_weight), listed, (view.num_types, piece), graph, view
         if pieces:
             found.tails.launch(pieces - 1, found.tails.tiles, *fields)
         found.heads.launch(d_weight.shape[0], found.heads.tiles, *fields)

@@ -16,7 +16,7 @@ def forward(inputs: Rgcn, out: Tensor) -> None:
 
 
 def backward(inputs: Rgcn, grad: Tensor, into: Gradients) -> None:
-    launch("rgcn_backward", inputs, into, _NAMES, grad=grad)
+    launch("rgcn_backward", inputs, into, _NAMES, grad=grad, adds_to_x=False)
     if (root := inputs.root) is None:
         return
     d_root = into.get("root")

@@ -17,6 +17,8 @@ def forward(inputs: TypedProduct, listed: Listed, out: Tensor) -> None:
     launch("typed_product_forward", inputs, {}, _NAMES, ptr=listed[0], members=listed[1], out=out)
 
 
-def backward(inputs: TypedProduct, listed: Listed, grad: Tensor, into: Gradients) -> None:
-    ptr, members = listed
-    launch("typed_product_backward", inputs, into, _NAMES, ptr=ptr, members=members, grad=grad)
+def backward(
+    inputs: TypedProduct, listed: Listed, grad: Tensor, into: Gradients, adds_to_x: bool
+) -> None:
+    others = {"ptr": listed[0], "members": listed[1], "grad": grad, "adds_to_x": adds_to_x}
+    launch("typed_product_backward", inputs, into, _NAMES, **others)

@@ -25,7 +25,7 @@ def forward(by: Launchers, inputs: TypedProduct) -> Tensors:
 def backward(
     by: Launchers, inputs: TypedProduct, kept: Tensors, grads: Tensors, into: Gradients
 ) -> None:
-    by.typed_product.backward(inputs, kept, grads[0], into)
+    by.typed_product.backward(inputs, kept, grads[0], into, False)
 
 
 typed_product = Op("typed_product", TypedProduct, reference, forward, backward, keeps=2)

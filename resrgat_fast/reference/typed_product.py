@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..core.layout import PER_ROW, PER_SOURCE, Ids, Shape, View
 from ..core.private import is_compiling, needs_standard_ops
-from .edges import TARGETS, TYPES, message_lines, of_each_edge, sum_by
+from .edges import ROWS, TARGETS, TYPES, message_lines, of_each_edge, sum_by
 
 
 class TypedProduct(NamedTuple):
@@ -36,6 +36,11 @@ def row_view(view: View) -> View:
     """That of the graph whose sources are the rows of this one."""
     sizes = view.num_rows, view.num_targets, view.num_edges, 0, 0, 0
     return View(*sizes, view.max_in_degree, view.max_out_degree, PER_SOURCE)
+
+
+def row_graph(graph: Tensor, view: View) -> Tensor:
+    """That graph's edges, unsorted."""
+    return torch.stack([of_each_edge(end, graph, view).long() for end in (ROWS, TARGETS, TARGETS)])
 
 
 def nodes_and_types(graph: Tensor, view: View) -> tuple[Tensor, Tensor]:
