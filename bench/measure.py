@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from resrgat_fast.core.meters import time_in_turns, with_peak_memory
+from resrgat_fast.nn.searches import forget_searches
+from resrgat_fast.ops.prepare import forget_recent
 
 OURS = "ours"
 MB = 1e6
@@ -136,6 +138,9 @@ def _inspect(step: Step, timing: Timing, case: Case) -> list[Tensor] | None:
     """Measures memory, and returns the outputs and gradients that are to be compared."""
     contender = step.contender
     if contender.memory:
+        # What an earlier step kept would be freed in this one, and lower its peak.
+        forget_recent()
+        forget_searches()
         with _saved_memory(timing):
             (out, grads), peak = with_peak_memory(step, step.device)
         timing.peak_mb = peak / MB

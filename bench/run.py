@@ -33,7 +33,8 @@ def _parser(program: str, default: str, suites: list[str]) -> argparse.ArgumentP
     add("suites", nargs="*", metavar="SUITE", help=listed)
     graphs = parser.add_mutually_exclusive_group().add_argument
     graphs("--graph", type=Path, metavar="FILE", help="your own: .npz, or .pt of a dict or Data")
-    graphs("-w", "--workloads", nargs="+", choices=WORKLOADS, help="in place of each suite's own")
+    listed = f"of {', '.join(WORKLOADS)}, in place of each suite's own"
+    graphs("-w", "--workloads", nargs="+", choices=WORKLOADS, metavar="NAME", help=listed)
     add("-c", "--cases", nargs="+", metavar="CASE", help="only these, such as sgru or GATConv")
     add("--data", type=Path, metavar="FOLDER", help="real graphs as .npz (default: generated)")
     add("--device", type=_device, default="cpu", help="cpu (default) or cuda")

@@ -19,7 +19,8 @@ def hops_for(work: Workload) -> int:
     """Ten hops span a molecule or a tree; four already reach much of a knowledge graph."""
     if work.name == "zinc":
         return 8
-    return 10 if work.name in ("molecules", "molhiv", "chains", "syntax-trees") else 4
+    spanned = "molecule", "molecules", "molhiv", "chains", "syntax-trees"
+    return 10 if work.name in spanned else 4
 
 
 def _shells(work: Workload, max_hops: int) -> list[sparse.csr_array]:

@@ -76,10 +76,14 @@ class _Searches:
 _last: _Searches | None = None
 
 
-def _forget(edges: "weakref.ref[Edges]") -> None:
+def forget_searches() -> None:
     global _last
+    _last = None
+
+
+def _forget(edges: "weakref.ref[Edges]") -> None:
     if (last := _last) is not None and last.edges is edges:
-        _last = None
+        forget_searches()
 
 
 def index_for(layer: nn.Module, edges: Edges, graph: Graph, max_hops: int, pairs: bool) -> HopIndex:
