@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..measure import Case
 from ..workloads import Loader
-from . import admpe, hops, layer, models, ops, own, pyg
+from . import admpe, hops, layer, models, ops, own, pyg, relational
 
 
 class Suite(NamedTuple):
@@ -30,6 +30,7 @@ SUITES = {
     "hetero": Suite(models.hetero, ("aifb",)),
     "common": Suite(own.layers, ("aifb",)),
     "pyg": Suite(pyg.layers, ("molecules", "fb15k237")),
+    "relational": Suite(relational.layers, ("molecules", "aifb", "fb15k237")),
 }
 # About a minute on two cores, without the compiled baselines.
 QUICK = {
