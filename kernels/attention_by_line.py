@@ -1,13 +1,23 @@
 """The other half of attention's backward: what each line of the keys and values gets."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from .attention_terms import leaky_slope
 from .dropout import drop
+from .launch import Matrix
 from .segments import Span, find_span, merge_sum
-from .slices import tile_of, window
+from .slices import Tile, column_of, store_window, tile_of, window
 from .tiles import load, program_lines, store, zeros
+
+
+class _Part(NamedTuple):
+    """One chunk of one head, for each line of a tile."""
+
+    part: tl.tensor
+    tile: Tile
 
 
 @triton.jit
@@ -61,16 +71,26 @@ def _through(
 
 
 @triton.jit
-def _finish(
-    op: tl.tuple, out: tl.tuple, SUM: tl.constexpr, span: Span, at: tl.tuple, total: tl.tensor
+def _store(
+    op: tl.tuple, out: Matrix, line: tl.tensor, at: _Part, live: tl.tensor, value: tl.tensor
 ) -> None:
-    """The scratch has room for each sum's whole window, and so is read 16 bytes at a time."""
+    """A narrow table has no heads, so each part takes the next columns."""
+    if at.tile.head is None:
+        store(out, line, column_of(at.tile, at.part), live, value)
+    else:
+        store_window(op, out, line, at.tile, at.part % op.chunks, live, value)
+
+
+@triton.jit
+def _finish(
+    op: tl.tuple, out: Matrix, SUM: tl.constexpr, span: Span, at: _Part, total: tl.tensor
+) -> None:
+    """The scratch has room for each sum's whole window."""
     if out is not None:
-        part, channel, column, own = at
-        place = (SUM * op.parts + part) * op.block + channel
+        place = (SUM * op.parts + at.part) * op.block + at.tile.channel
         total = merge_sum(op.scratch, span, place, True, total, op.tail)
         if not op.tail:
-            store(out, span.item, column, span.live & own, total)
+            _store(op, out, span.item, at, span.live, total)
 
 
 @triton.jit
@@ -78,7 +98,7 @@ def attention_by_line(op: tl.tuple) -> None:
     """`d_key = sum of d_score dscore/dkey` and `d_value = sum of alpha grad`, over a line's edges.
 
     Here `d_score = alpha (d_alpha - mean)`, from what `attend` left. Every column is a sum of its
-    own, so a line of a tile takes one *part*: one chunk of one head.
+    own, so a line of a tile takes one `_Part`.
     """
     graph, worker = op.graph, program_lines(op.lines)[:, None]
     sizes = op.segments, op.listed, 0, op.piece
@@ -89,16 +109,14 @@ def attention_by_line(op: tl.tuple) -> None:
         span = find_span(ptr, worker // op.parts, *sizes, op.scratch, op.tail)
     part, line = (worker % op.parts).to(tl.int32), span.segment
     head, chunk = part // op.chunks, part % op.chunks
-    key_tile, value_tile = tile_of(op, head, op.key_block), tile_of(op, head, op.block)
-    keys, of_keys, own_keys = window(op, key_tile, op.key.width, chunk)
-    values, of_values, own_values = window(op, value_tile, op.value_width, chunk)
-    table, of_table, own_table = keys, of_keys, own_keys
+    of_key = _Part(part, tile_of(op, head, op.key_block))
+    of_value, of_table = _Part(part, tile_of(op, head, op.block)), of_key
+    keys, in_keys, _ = window(op, of_key.tile, op.key.width, chunk)
+    values, in_values, _ = window(op, of_value.tile, op.value_width, chunk)
     if op.narrow_query is not None:
-        table = part * op.block + value_tile.channel
-        of_table = table < op.narrow_query.width
-        own_table = of_table
+        of_table = _Part(part, Tile(None, of_key.tile.channel))
     if op.additive:
-        key = load(op.key, line, keys, span.live & of_keys)
+        key = load(op.key, line, keys, span.live & in_keys)
 
     d_key = zeros((op.lines, op.key_block), op.key)
     d_residual, d_table, d_value = d_key, d_key, zeros((op.lines, op.block), op.key)
@@ -112,38 +130,38 @@ def attention_by_line(op: tl.tuple) -> None:
         upcoming = _edge_at(op, following + step, step + 1 < count)
         live, target, edge_id = step < count, edge[1], edge[2]
         d_score, alpha = _weights(op, edge, head, live)
-        to_table = load(op.query, target, keys, live & of_keys)
+        to_table = load(op.query, target, keys, live & in_keys)
         if op.additive:
             joined = to_table + key
             if op.edge_key is not None:
-                joined += load(op.edge_key, edge_id, keys, live & of_keys)
+                joined += load(op.edge_key, edge_id, keys, live & in_keys)
             to_table = leaky_slope(joined, op.slope)
             if op.score_weight is not None:
-                to_table *= load(op.score_weight, 0, keys, of_keys)
+                to_table *= load(op.score_weight, 0, keys, in_keys)
         to_table *= d_score
         to_key = to_table
         if op.projected:
-            to_key = _through(op, (op.wide_query, op.wide_grad), edge, keys, of_keys, live)
+            to_key = _through(op, (op.wide_query, op.wide_grad), edge, keys, in_keys, live)
         if not op.wide_values:
-            to_value = alpha * load(op.grad, target, values, live & of_values)
-            if op.value is None:
-                to_key += to_value
-            else:
+            to_value = alpha * load(op.grad, target, values, live & in_values)
+            if op.own_value:
                 d_value += to_value
+            else:
+                to_key += to_value
             if op.edge_in_value:
                 to_table += to_value
         if op.narrow_query is not None and (op.own_table is not None or op.to_table is not None):
-            to_table = _through(op, (op.narrow_query, op.narrow_grad), edge, table, of_table, live)
+            table = column_of(of_table.tile, part)
+            to_table = _through(op, (op.narrow_query, op.narrow_grad), edge, table, True, live)
         if op.residual is not None:
             d_residual += to_key
             to_key = drop(to_key, op.seed, op.message_mask, edge_id, keys)
         d_key += to_key
         d_table += to_table
-        store(op.own_table, edge_id, table, live & own_table & (edge_id < op.own_lines), to_table)
+        _store(op, op.own_table, edge_id, of_table, live & (edge_id < op.own_lines), to_table)
         edge = upcoming
 
-    at = part, key_tile.channel, keys, own_keys
-    _finish(op, op.d_key, 0, span, at, d_key)
-    _finish(op, op.d_value, 1, span, (part, value_tile.channel, values, own_values), d_value)
-    _finish(op, op.to_residual, 1, span, at, d_residual)  # no variant has both
-    _finish(op, op.to_table, 2, span, (part, key_tile.channel, table, own_table), d_table)
+    _finish(op, op.d_key, 0, span, of_key, d_key)
+    _finish(op, op.d_value, 1, span, of_value, d_value)
+    _finish(op, op.to_residual, 1, span, of_key, d_residual)  # no variant has both
+    _finish(op, op.to_table, 2, span, of_table, d_table)

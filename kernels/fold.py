@@ -9,30 +9,26 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ..core.layout import Gradients
-from ..core.precision import cast, product_into
-from ..core.replay import repeated
-from ..core.tape import fixed
-from ..reference.fold import Fold, Folded, with_self_vector
+from ..reference.fold import Fold, Folded
 from .launch import Launch, plan
-from .tiles import add_product, allows_tf32, cdiv, dot_precision, load, options, store, zeros
+from .tiles import add_product, allows_tf32, block, cdiv, dot_precision, load, options, store, zeros
 
-_TILE = 32
-_BLOCK = tl.constexpr(_TILE)
-_STRIP = tl.constexpr(64)  # columns that a sum along lines takes in one step
+_LINES = 16  # of the tables, in a tile
+# There are few programs, so their serial steps decide: a tile is narrow along the grid's axis.
+_NARROW = 16
 _INPUTS = Fold._fields[:8]
 
 
 @triton.jit
-def _across(first: tl.tensor) -> tl.tensor:
-    return first + tl.arange(0, _BLOCK)[None, :]
+def _across(first: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return first + tl.arange(0, SIZE)[None, :]
 
 
 @triton.jit
-def _down(first: tl.tensor) -> tl.tensor:
-    return first + tl.arange(0, _BLOCK)[:, None]
+def _down(first: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return first + tl.arange(0, SIZE)[:, None]
 
 
 @triton.jit
@@ -46,19 +42,19 @@ def _vectors(op: tl.tuple, line: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _vector_sums(op: tl.tuple, line: tl.tensor) -> tl.tensor:
-    total = zeros((_BLOCK, _STRIP), op.vectors)
-    for first in range(0, op.vectors.width, _STRIP):
-        total += _vectors(op, line, first + tl.arange(0, _STRIP)[None, :])
+    total = zeros((op.tall, op.strip), op.vectors)
+    for first in range(0, op.vectors.width, op.strip):
+        total += _vectors(op, line, _across(first, op.strip))
     return tl.sum(total, 1, keep_dims=True)
 
 
 @triton.jit
 def _unit_products(op: tl.tuple, unit: tl.tensor, vector: tl.tensor) -> tl.tensor:
-    """`weight_a @ vector` for `[BLOCK, 1]` units; 0 without a vector."""
-    total = zeros((_BLOCK, _STRIP), op.weight_a)
+    """`weight_a @ vector` for `[units, 1]` units; 0 without a vector."""
+    total = zeros((op.units, op.strip), op.weight_a)
     if vector is not None:
-        for first in range(0, op.weight_a.width, _STRIP):
-            column = first + tl.arange(0, _STRIP)[None, :]
+        for first in range(0, op.weight_a.width, op.strip):
+            column = _across(first, op.strip)
             weight = load(op.weight_a, unit, column, unit < op.width)
             total += weight * load(vector, 0, column, True)
     return tl.sum(total, 1, keep_dims=True)
@@ -82,8 +78,8 @@ def _fold_weights(op: tl.tuple, unit: tl.tensor) -> None:
     live, mean = unit < op.width, _unit_means(op, unit)
     bias = load(op.bias_a, 0, unit, True) + _unit_products(op, unit, op.norm_bias)
     store(op.bias, 0, unit, True, bias)
-    for first in range(0, op.width, _BLOCK):
-        column = _across(first)
+    for first in range(0, op.width, op.columns):
+        column = _across(first, op.columns)
         store(op.node_weight, unit, column, live, _folded(op, unit, column, mean))
         if op.weight_query is not None:
             query = load(op.weight_query, unit, column, live)
@@ -94,12 +90,12 @@ def _fold_weights(op: tl.tuple, unit: tl.tensor) -> None:
 
 @triton.jit
 def _fold_tables(op: tl.tuple, line: tl.tensor, first_unit: tl.tensor) -> None:
-    unit, live = _down(first_unit), line < op.lines
+    unit, live = _down(first_unit, op.units), line < op.lines
     unit_mean, mean = _unit_means(op, unit), _vector_sums(op, line) / op.vectors.width
-    hidden = zeros((_BLOCK, _BLOCK), op.vectors)
-    key, squares = hidden, hidden
-    for first in range(0, op.vectors.width, _BLOCK):
-        column = _across(first)
+    hidden = zeros((op.tall, op.units), op.vectors)
+    key, squares = hidden, zeros((op.tall, op.columns), op.vectors)
+    for first in range(0, op.vectors.width, op.columns):
+        column = _across(first, op.columns)
         vectors = _vectors(op, line, column)
         centred = tl.where(column < op.vectors.width, vectors - mean, 0.0)
         squares += centred * centred
@@ -108,8 +104,8 @@ def _fold_tables(op: tl.tuple, line: tl.tensor, first_unit: tl.tensor) -> None:
         if op.edge_key is not None:
             weight = load(op.weight_key, unit, column + op.width, unit < op.width)
             key = add_product(key, vectors, tl.trans(weight), op.precision)
-    store(op.edge_hidden, line, _across(first_unit), live, hidden)
-    store(op.edge_key, line, _across(first_unit), live, key)
+    store(op.edge_hidden, line, _across(first_unit, op.units), live, hidden)
+    store(op.edge_key, line, _across(first_unit, op.units), live, key)
     if first_unit == 0:
         store(op.edge_moments, line, 0, live, mean)
         store(op.edge_moments, line, 1, live, tl.sum(squares, 1, keep_dims=True) / op.vectors.width)
@@ -118,71 +114,76 @@ def _fold_tables(op: tl.tuple, line: tl.tensor, first_unit: tl.tensor) -> None:
 @triton.jit
 def _fold(op: tl.tuple) -> None:
     """`[W_x, W_a] = W`, `bias = b_A + W_A beta`, and the tables `W_a a`, moments and `W_Ka a`."""
-    role, first_unit = tl.program_id(0), tl.program_id(1) * _BLOCK
+    role, first_unit = tl.program_id(0), tl.program_id(1) * op.units
     if role == 0:
-        _fold_weights(op, _down(first_unit))
+        _fold_weights(op, _down(first_unit, op.units))
     else:
-        _fold_tables(op, _down((role - 1) * _BLOCK), first_unit)
+        _fold_tables(op, _down((role - 1) * op.tall, op.tall), first_unit)
 
 
 @triton.jit
 def _weight_gradients(op: tl.tuple, column: tl.tensor) -> None:
     """Some columns of the weights, and of the norm's parameters."""
-    d_gamma = zeros((1, _BLOCK), op.weight_a)
+    d_gamma = zeros((op.units, op.columns), op.weight_a)
     d_beta = d_gamma
-    for first_unit in range(0, op.width, _BLOCK):
-        unit = _down(first_unit)
+    for first_unit in range(0, op.width, op.units):
+        unit = _down(first_unit, op.units)
         live = unit < op.width
         if op.weight_query is not None:
             d_query = load(op.node_weight, unit + op.width, column, live)
             store(op.d_weight_query, unit, column, live, d_query)
-        d_weight, d_key = load(op.node_weight, unit, column, live), zeros((_BLOCK, _BLOCK), op.bias)
+        d_weight, d_key = (
+            load(op.node_weight, unit, column, live),
+            zeros((op.units, op.columns), op.bias),
+        )
         if op.weight_key is not None:
             d_key = load(op.key_weight, unit, column, live)
-        through_table = zeros((1, _BLOCK), op.weight_a)  # the edge columns' part of a unit's sum
-        for first in range(0, op.lines.to(tl.int32), _BLOCK):
-            line = _down(first)
+        through_table = zeros(
+            (op.tall, op.units), op.weight_a
+        )  # the edge columns' part of a unit's sum
+        for first in range(0, op.lines.to(tl.int32), op.tall):
+            line = _down(first, op.tall)
             vectors = _vectors(op, line, column - op.width)
-            d_hidden = load(op.edge_hidden, line, _across(first_unit), line < op.lines)
+            d_hidden = load(op.edge_hidden, line, _across(first_unit, op.units), line < op.lines)
             d_weight = add_product(d_weight, tl.trans(d_hidden), vectors, op.precision)
             if op.edge_key is not None:
-                d_table = load(op.edge_key, line, _across(first_unit), line < op.lines)
+                d_table = load(op.edge_key, line, _across(first_unit, op.units), line < op.lines)
                 d_key = add_product(d_key, tl.trans(d_table), vectors, op.precision)
             if op.norm_weight is not None:
-                through_table += tl.sum(d_hidden * _vector_sums(op, line), 0, keep_dims=True)
+                through_table += d_hidden * _vector_sums(op, line)
         store(op.d_weight_key, unit, column, live, d_key)
         if op.norm_weight is not None:
-            total = zeros((_BLOCK, _STRIP), op.weight_a)
-            for first in range(0, op.width, _STRIP):
-                total += load(op.node_weight, unit, first + tl.arange(0, _STRIP)[None, :], live)
-            unit_sum = tl.sum(total, 1, keep_dims=True) + tl.trans(through_table)
+            total = zeros((op.units, op.strip), op.weight_a)
+            for first in range(0, op.width, op.strip):
+                total += load(op.node_weight, unit, _across(first, op.strip), live)
+            unit_sum = tl.sum(total, 1, keep_dims=True) + tl.sum(through_table, 0)[:, None]
             d_weight -= unit_sum / op.weight_a.width
             weight, d_bias = load(op.weight_a, unit, column, live), load(op.bias, 0, unit, True)
-            d_gamma += tl.sum(d_weight * weight, 0, keep_dims=True)
-            d_beta += tl.sum(d_bias * weight, 0, keep_dims=True)
+            d_gamma += d_weight * weight
+            d_beta += d_bias * weight
             d_weight *= load(op.norm_weight, 0, column, True)
             d_weight += d_bias * load(op.norm_bias, 0, column, True)
         store(op.d_weight_a, unit, column, live, d_weight)
-    store(op.d_norm_weight, 0, column, True, d_gamma)
-    store(op.d_norm_bias, 0, column, True, d_beta)
+    store(op.d_norm_weight, 0, column, True, tl.sum(d_gamma, 0, keep_dims=True))
+    store(op.d_norm_bias, 0, column, True, tl.sum(d_beta, 0, keep_dims=True))
     store(op.d_bias_a, 0, column, True, load(op.bias, 0, column, True))
 
 
 @triton.jit
 def _vector_gradients(op: tl.tuple, line: tl.tensor, column: tl.tensor) -> None:
-    live, total = line < op.lines, zeros((_BLOCK, _BLOCK), op.vectors)
+    live, total = line < op.lines, zeros((op.tall, op.columns), op.vectors)
     if op.edge_moments is not None:
         centred = _vectors(op, line, column) - _vector_sums(op, line) / op.vectors.width
         total = centred * 2 * load(op.edge_moments, line, 1, live)
         total = (total + load(op.edge_moments, line, 0, live)) / op.vectors.width
-    for first_unit in range(0, op.width, _BLOCK):
-        unit = _down(first_unit)
+    for first_unit in range(0, op.width, op.units):
+        unit = _down(first_unit, op.units)
         weight = _folded(op, unit, column + op.width, _unit_means(op, unit))
-        d_hidden = load(op.edge_hidden, line, _across(first_unit), live)
+        d_hidden = load(op.edge_hidden, line, _across(first_unit, op.units), live)
         total = add_product(total, d_hidden, weight, op.precision)
         if op.edge_key is not None:
             weight = load(op.weight_key, unit, column + op.width, unit < op.width)
-            d_table = load(op.edge_key, line, _across(first_unit), live)
+            d_table = load(op.edge_key, line, _across(first_unit, op.units), live)
             total = add_product(total, d_table, weight, op.precision)
     store(op.d_vectors, line, column, line < op.relations, total)
     store(op.d_self_vector, line - op.relations, column, line == op.relations, total)
@@ -195,11 +196,11 @@ def _fold_backward(op: tl.tuple) -> None:
     A vector gets `W_a^T d_hidden + W_Ka^T d_key`, and what its moments pass on. The names of
     forward's results here hold their gradients.
     """
-    role, first = tl.program_id(0), tl.program_id(1) * _BLOCK
+    role, first = tl.program_id(0), tl.program_id(1) * op.columns
     if role == 0:
-        _weight_gradients(op, _across(first))
+        _weight_gradients(op, _across(first, op.columns))
     elif first < op.vectors.width:
-        _vector_gradients(op, _down((role - 1) * _BLOCK), _across(first))
+        _vector_gradients(op, _down((role - 1) * op.tall, op.tall), _across(first, op.columns))
 
 
 @plan
@@ -211,14 +212,22 @@ def _plan(
     inputs = dict(zip(_INPUTS, widths, strict=True))
     matrices = inputs | dict.fromkeys(Folded._fields, width) | {"edge_moments": 2}
     gradients = {f"d_{name}": columns for name, columns in inputs.items()}
-    rest: Any = (
-        (),
-        ("relations", "lines"),
-        {"width": width, "precision": dot_precision(dtype, tf32)},
-    )
+    constants = {"width": width, "precision": dot_precision(dtype, tf32), "tall": _LINES}
+    most = 64 if dtype == torch.float64 else 128
+
+    def tiled(units: int, columns: int, strip: int) -> Any:
+        tile = {"units": units, "columns": columns, "strip": strip}
+        return (), ("relations", "lines"), constants | tile
+
     return (
-        Launch(_fold, matrices, *rest, num_stages=1, **options(8)),
-        Launch(_fold_backward, matrices | gradients, *rest, num_stages=1, **options(8)),
+        Launch(_fold, matrices, *tiled(_NARROW, most // 2, most), num_stages=1, **options(8)),
+        Launch(
+            _fold_backward,
+            matrices | gradients,
+            *tiled(block(width, most, 16), _NARROW, 32),
+            num_stages=1,
+            **options(8),
+        ),
     )
 
 
@@ -228,67 +237,17 @@ def _launch(inputs: Fold, folded: Folded, into: Gradients | None) -> None:
     width, lines = weight.shape[0], relations + (inputs.self_vector is not None)
     key_width = width if key is None else key.shape[1]
     forward, backward = _plan(width, edge_dim, key_width, weight.dtype, allows_tf32())
-    roles, sizes = 1 + cdiv(lines, _TILE), (relations, lines)
+    roles, sizes = 1 + cdiv(lines, _LINES), (relations, lines)
     if into is None:
-        forward(roles, cdiv(width, _TILE), (*inputs[:8], *folded), (), sizes)
+        forward(roles, cdiv(width, _NARROW), (*inputs[:8], *folded), (), sizes)
     else:
         matrices = *inputs[:8], *folded, *map(into.get, _INPUTS)
-        backward(roles, cdiv(width + edge_dim, _TILE), matrices, (), sizes)
-
-
-# The kernels suit a short table. A vector for each edge is work for cuBLAS, and the folded weights
-# that it needs are the tables of the unit vectors.
-
-
-def _of_unit_vectors(inputs: Fold, like: Folded) -> tuple[Fold, Folded, Tensor]:
-    """The inputs with those vectors, `like` with empty tables for them, and the real vectors."""
-    wide, width, edge_dim = like.bias.dtype, like.bias.shape[0], inputs.vectors.shape[1]
-    units = repeated(torch.eye, edge_dim, dtype=wide, device=like.bias.device)
-    hidden = units.new_empty(edge_dim, width)
-    key = None if like.edge_key is None else torch.empty_like(hidden)
-    vectors = with_self_vector(inputs.vectors, inputs.self_vector)
-    tables = like._replace(edge_hidden=hidden, edge_moments=None, edge_key=key)
-    return inputs._replace(vectors=units, self_vector=None), tables, cast(vectors, wide)
+        backward(roles, cdiv(width + edge_dim, _NARROW), matrices, (), sizes)
 
 
 def forward(inputs: Fold, out: Folded) -> None:
-    if not inputs.per_edge:
-        return _launch(inputs, out, None)
-    units, weights, vectors = _of_unit_vectors(inputs, out)
-    _launch(units, weights, None)
-    product_into(out.edge_hidden, vectors, weights.edge_hidden)
-    if out.edge_key is not None and weights.edge_key is not None:
-        product_into(out.edge_key, vectors, weights.edge_key)
-    if out.edge_moments is not None and vectors.shape[0]:
-        torch.stack(torch.var_mean(vectors, 1, correction=0)[::-1], 1, out=out.edge_moments)
+    _launch(inputs, out, None)
 
 
 def backward(inputs: Fold, grads: Folded, into: Gradients) -> None:
-    if not inputs.per_edge:
-        return _launch(inputs, grads, into)
-    units, d_weights, vectors = _of_unit_vectors(inputs, grads)
-    product_into(d_weights.edge_hidden, vectors.T, grads.edge_hidden)
-    if d_weights.edge_key is not None and grads.edge_key is not None:
-        product_into(d_weights.edge_key, vectors.T, grads.edge_key)
-    _launch(units, d_weights, {**into, "vectors": None, "self_vector": None})
-
-    d_edges, d_self, edges = into.get("vectors"), into.get("self_vector"), inputs.vectors.shape[0]
-    if d_edges is None and d_self is None:
-        return
-    weights = Folded(*[t if t is None else torch.empty_like(t) for t in d_weights])  # type: ignore[arg-type]
-    _launch(units, weights, None)
-    wanted = slice(edges if d_edges is None else 0, None)
-    vectors, d_vectors = vectors[wanted], torch.empty_like(vectors[wanted])
-    product_into(d_vectors, grads.edge_hidden[wanted], weights.edge_hidden.T)
-    if grads.edge_key is not None and weights.edge_key is not None:
-        product_into(d_vectors, grads.edge_key[wanted], weights.edge_key.T, adds=True)
-    if grads.edge_moments is not None:
-        d_mean, d_variance = grads.edge_moments[wanted].split(1, 1)
-        centred = vectors.sub(vectors.mean(1, keepdim=True))
-        d_vectors.add_(
-            d_mean.addcmul(centred, d_variance, value=2), alpha=1 / fixed(vectors.shape[1])
-        )
-    if d_edges is not None:
-        d_edges.copy_(d_vectors[:edges])
-    if d_self is not None:
-        d_self.copy_(d_vectors[-1])
+    _launch(inputs, grads, into)

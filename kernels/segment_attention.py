@@ -18,7 +18,9 @@ from .launch import Columns, Tensors, plan
 from .message_sums import NO_SUM, Layout, MessageSums, own_lines
 from .segments import Walk, scratch_for, split
 from .slices import Tiling, tiling
-from .tiles import cdiv, options
+from .tiles import allows_tf32, cdiv, options
+
+GATHERED_BYTE = 6  # costs a GPU as much as this many multiply-adds
 
 _Pair = tuple[Any, Any]  # of the wide part and the narrow part; None where there is none
 _NEITHER: _Pair = (None, None)
@@ -30,6 +32,7 @@ class _Shape(NamedTuple):
     score: int
     heads: int
     width: int
+    value: bool  # whether there is one beside the key
     value_width: int
     features: int  # of a narrow table, else 0
     table: bool  # whether there is one of full width
@@ -55,6 +58,7 @@ class _Plan(NamedTuple):
     forward: _Walk
     by_target: _Walk
     by_line: _Walk
+    by_projected_line: _Walk  # stops at the keys `W k`, so it reads no wide query
     sums: MessageSums
     stretch: int  # keeps the scratch, which has a line for each head, in proportion to the edges
 
@@ -127,12 +131,19 @@ def _plan(shape: _Shape) -> _Plan:
         "scratch": 3 * count * tiles.block,
     }
     sizes = ["listed", "first_self", "own_lines", "targets"]
-    names = matrices, ["seed"], sizes, tiled(tiles) | {"parts": count, "chunks": chunks}
-    by_line = Walk(attention_by_line, tiles.lines, 1, *names, count, **options(1))
+
+    def over_lines(by_product: bool) -> _Walk:
+        fixed = tiled(tiles) | {"parts": count, "chunks": chunks}
+        fixed |= {"projected": projected and not by_product, "own_value": shape.value or by_product}
+        stand_ins = {"d_key": width, "d_value": matrices["d_value" if shape.value else "d_key"]}
+        names = matrices | stand_ins if by_product else matrices, ["seed"], sizes, fixed
+        walk = Walk(attention_by_line, tiles.lines, 1, *names, count, **options(1))
+        return _Walk(walk, 3 * count * tiles.block)
+
     layouts = [Layout(Columns(size, size), size) for size in (width, table)]
     sums = MessageSums(shape.lines, accumulator(shape.dtype), *layouts)
     stretch = cdiv(heads, 4) if projected else 1
-    return _Plan(forward, by_target, _Walk(by_line, 3 * count * tiles.block), sums, stretch)
+    return _Plan(forward, by_target, over_lines(False), over_lines(True), sums, stretch)
 
 
 class _Call(NamedTuple):
@@ -155,6 +166,7 @@ def _start(inputs: Attention, into: Gradients) -> _Call:
         inputs.score,
         heads,
         width,
+        value is not None,
         width if value is None else value.shape[1],
         0 if features is None else features.shape[1],
         table is not None,
@@ -268,7 +280,9 @@ def _backward(
     found = *grads, terms, statistics, statistics, statistics
 
     d_query, d_weight, sliced = into.get("query"), into.get("weight"), _is_sliced(inputs)
-    sums, d_parts, shares = _like(grads[1:]), _like(call.parts), None
+    sums, shares, by_product = _like(grads[1:]), None, _is_product_faster(inputs)
+    # Where nothing reads the wide queries again, their gradient takes their place.
+    d_parts = (call.parts[0], *_like(call.parts[1:])) if by_product else _like(call.parts)
     if d_weight is not None and inputs.score != PROJECTED:
         shares = terms.new_empty(inputs.query.shape)
     results = None, *sums, d_query if sliced else None, *d_parts, shares, grad_weights, None
@@ -285,15 +299,32 @@ def _backward(
     if shares is not None and d_weight is not None:
         sum_into(d_weight.view(shares.shape[1]), shares)
     del sums, d_parts, shares, results, part
-    _over_lines(call, inputs, found, terms, into)
+    if by_product:
+        call = call._replace(parts=(None, call.parts[1]))
+    _over_lines(call, inputs, found, terms, into, by_product)
+
+
+def _is_product_faster(inputs: Attention) -> bool:
+    """A message gets `W^T d_key`. That is one product for each line, or a gather of each head's
+    wide query for each edge. A mask for each edge leaves only the second.
+    """
+    view, (lines, width), dtype = inputs.view, inputs.key.shape, inputs.query.dtype
+    if inputs.score != PROJECTED or inputs.residual is not None or inputs.value_weight is not None:
+        return False
+    # For each column, in units of a multiply-add. With tensor cores the product waits for memory.
+    gather = GATHERED_BYTE * dtype.itemsize * inputs.heads * (view.num_edges + view.num_self)
+    product = 128 if dtype.itemsize == 2 else min(width, 96) if allows_tf32() else width
+    return gather > product * (lines + 4096)  # the launch costs as much as those lines
 
 
 def _over_lines(
-    call: _Call, inputs: Attention, found: Tensors, terms: Tensor, into: Gradients
+    call: _Call, inputs: Attention, found: Tensors, terms: Tensor, into: Gradients, by_product: bool
 ) -> None:
+    """Asked for `"edge_key_terms"`, it leaves a line's terms of the table's gradient unsummed."""
     graph, view, (lines, width) = inputs.graph, inputs.view, inputs.key.shape
-    d_key, d_value, d_residual, d_table = map(into.get, ("key", "value", "residual", "edge_key"))
-    if d_key is None and d_value is None and d_residual is None and d_table is None:
+    names = "key", "value", "residual", "edge_key", "edge_key_terms"
+    d_key, d_value, d_residual, d_table, to_table = wanted = tuple(map(into.get, names))
+    if all(tensor is None for tensor in wanted):
         return
     if view.lines == PER_ROW:
         listed, first_self, longest = view.num_rows, view.num_rows, view.max_out_degree
@@ -303,13 +334,29 @@ def _over_lines(
         listed, first_self, longest = view.num_sources, view.self_offset, view.max_out_degree
     own, shared = (0, False) if d_table is None else own_lines(view, d_table)
     to_residual = None if d_residual is None else terms.new_empty(lines, width)
-    to_table = terms.new_empty(lines, inputs.edge_key.shape[1]) if shared else None
-    walk, division = call.plan.by_line, split(view.num_edges, longest)
-    results = d_key, to_residual, to_table, d_table if own else None, d_value
+    if shared:
+        to_table = terms.new_empty(lines, inputs.edge_key.shape[1])
+    walk, own_table = call.plan.by_line, d_table if own else None
+    results: Tensors = d_key, to_residual, to_table, own_table, d_value
+    if by_product:
+        # As for a dot product. A table of full width has the same terms as the key.
+        same = to_table is not None and inputs.edge_weight is None
+        d_projected: Any = to_table if same else terms.new_empty(lines, width)
+        walk, joint = call.plan.by_projected_line, inputs.value is None
+        results = (
+            d_projected,
+            None,
+            None if same else to_table,
+            own_table,
+            d_key if joint else d_value,
+        )
+    division, sizes = split(view.num_edges, longest), (listed, first_self, own, view.num_targets)
     matrices = *call.edges, inputs.query, *call.parts, *found, *results
     matrices += (scratch_for(division[1], walk.scratch, terms),)
-    sizes = listed, first_self, own, view.num_targets
     walk.launch(lines, division, matrices, (inputs.seed,), sizes, graph, view)
+    if by_product and d_key is not None:
+        weight = call.key_weights[0].view(width, width)
+        product_into(d_key, cast(d_projected, weight.dtype), weight, joint)
     if shared or d_residual is not None:
         by_source = NO_SUM if d_residual is None else (to_residual, d_residual, None)
         by_table = (to_table, d_table, None) if shared else NO_SUM

@@ -121,13 +121,34 @@ def load_slice(op: tl.tuple, src: Matrix, line: tl.tensor, tile: Tile, live: tl.
 
 
 @triton.jit
+def store_window(
+    op: tl.tuple,
+    out: Matrix,
+    line: tl.tensor,
+    tile: Tile,
+    chunk: tl.tensor,
+    live: tl.tensor,
+    value: tl.tensor,
+) -> None:
+    """Only the vectors that a head shares with its neighbours are stored one channel at a time."""
+    if out is not None:
+        channels: tl.constexpr = out.width // op.heads
+        column, _, own = window(op, tile, out.width, chunk)
+        if channels % op.vector != 0 and tile.channel.shape[1] > 1:
+            first = (tile.head * channels + (op.vector - 1)) // op.vector * op.vector
+            end = (tile.head + 1) * channels // op.vector * op.vector
+            whole = (column >= first) & (column < end)
+            store(out, line, column, live & whole, value)
+            own &= ~whole
+        store(out, line, column, live & own, value)
+
+
+@triton.jit
 def store_slice(
     op: tl.tuple, out: Matrix, line: tl.tensor, tile: Tile, live: tl.tensor, chunks: tl.tuple
 ) -> None:
-    if out is not None:
-        for chunk in tl.static_range(len(chunks)):
-            column, _, own = window(op, tile, out.width, chunk)
-            store(out, line, column, live & own, chunks[chunk])
+    for chunk in tl.static_range(len(chunks)):
+        store_window(op, out, line, tile, chunk, live, chunks[chunk])
 
 
 @triton.jit

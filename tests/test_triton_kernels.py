@@ -23,7 +23,8 @@ import triton  # noqa: E402
 import triton.language as tl  # noqa: E402
 from conftest import INTERPRETED  # noqa: E402
 
-from resrgat_fast.kernels import segment_sum  # noqa: E402
+from resrgat_fast.kernels import edge_mlp as edge_mlp_kernels  # noqa: E402
+from resrgat_fast.kernels import segment_attention, segment_sum  # noqa: E402
 
 F64, F32, F16, BF16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
 # Of a tensor's largest entry. For halves: four roundings.
@@ -186,6 +187,19 @@ def test_attention(backend, splits, case):
     assert any(splits) or not inputs.view.num_edges, "no hub was split"
 
 
+@pytest.mark.parametrize("case", ["layer", "bare", "value", "input_dropout", "narrow", "odd_heads"])
+def test_attention_with_a_product_for_each_line(backend, splits, monkeypatch, case):
+    monkeypatch.setattr(segment_attention, "GATHERED_BYTE", 10**6)
+    products, product_into = [], segment_attention.product_into
+    monkeypatch.setattr(
+        segment_attention, "product_into", lambda *a: products.append(product_into(*a))
+    )
+    variant, lines, options = ATTENTION[case]
+    op, inputs = attention_inputs(variant, lines, **options)
+    compare(op, inputs, backend)
+    assert len(products) == 1
+
+
 @pytest.mark.parametrize("needed", ["query", "weight", "key", "edge_key", "residual"])
 def test_attention_with_one_gradient(backend, needed):
     op, inputs = attention_inputs(MASKED, "rows", graph=dict(edges=8))
@@ -234,33 +248,35 @@ def test_hop_weight_on_and_beyond_its_bends(backend, splits):
 
 
 @pytest.mark.parametrize(
-    "lines, width, dtype, options",
+    "width, dtype, options",
     [
-        ("rows", 6, F64, {}),
-        ("rows", 6, F64, dict(graph=dict(offset=SOURCES), residual=False)),
-        ("rows", 6, F64, dict(graph=dict(padded=True))),
-        ("rows", 6, F64, dict(graph=dict(selves=False), norm=False)),
-        ("rows", 6, F64, dict(graph=dict(edges=0))),
-        ("rows", 6, F64, dict(graph=dict(edges=0, selves=False))),
-        ("rows", 6, F64, dict(frozen={"node_hidden", "weight_b", "bias_a", "bias_b"})),
-        ("edges", 6, F64, {}),
-        ("edges", 6, F64, dict(own_selves=True, norm=False, node_hidden=False)),
-        ("rows", 1, F64, {}),
-        ("rows", 150, F32, dict(mean=100, graph=dict(edges=12))),
-        ("rows", 40, F16, {}),
-        ("edges", 40, BF16, {}),
+        (6, F64, {}),
+        (6, F64, dict(graph=dict(offset=SOURCES), residual=False)),
+        (6, F64, dict(graph=dict(padded=True, edges=150))),
+        (6, F64, dict(graph=dict(selves=False), norm=False)),
+        (6, F64, dict(graph=dict(edges=0))),
+        (6, F64, dict(graph=dict(edges=0, selves=False))),
+        (6, F64, dict(frozen={"node_hidden", "weight_b", "bias_a", "bias_b"})),
+        (1, F64, {}),
+        (150, F32, dict(mean=100, graph=dict(edges=12))),
+        (40, F16, {}),
+        (100, F32, dict(large=True, graph=dict(edges=150))),
+        (130, BF16, dict(large=True)),
+        (40, BF16, {}),
     ],
 )
-def test_edge_mlp(backend, splits, lines, width, dtype, options):
-    graph, view = make_graph(LINES[lines], **options.get("graph", {}))
+def test_edge_mlp(backend, splits, monkeypatch, width, dtype, options):
+    if options.get("large"):
+        monkeypatch.setattr(edge_mlp_kernels, "LARGE", 0)
+    graph, view = make_graph(PER_ROW, **options.get("graph", {}))
     nodes, wide = max(SOURCES, view.self_offset + view.num_self), accumulator(dtype)
-    table = table_size(view, options.get("own_selves"))
+    table = table_size(view)
     moments = random(table, 2, dtype=wide).abs()
     node_hidden = random(nodes, 2 * width, dtype=dtype)[:, :width]
     inputs = inputs_of(
         edge_mlp,
         x=random(width, nodes, dtype=dtype).T + options.get("mean", 0),
-        node_hidden=node_hidden if options.get("node_hidden", True) else None,
+        node_hidden=node_hidden,
         edge_hidden=random(table, width, dtype=wide),
         edge_moments=moments if options.get("norm", True) else None,
         bias_a=random(width, dtype=wide),
@@ -272,12 +288,15 @@ def test_edge_mlp(backend, splits, lines, width, dtype, options):
         residual=options.get("residual", True),
     )
 
-    def without_padding(grad):
-        if lines == "rows":  # no edge reads a padding row
-            grad[unpack(graph, view).type_ptr[-1] : view.num_rows] = 0
-        return grad
+    unused = slice(unpack(graph, view).type_ptr[-1], view.num_rows)
 
-    compare(edge_mlp, inputs, backend, options.get("frozen", ()), without_padding)
+    def without_padding(*args):
+        """No edge reads a padding row, which need only be finite."""
+        (out,) = edge_mlp(*args)
+        assert out.isfinite().all()
+        return (torch.cat([out[: unused.start], out[unused.stop :]]),)
+
+    compare(without_padding, inputs, backend, options.get("frozen", ()))
 
 
 @pytest.mark.parametrize(
@@ -292,8 +311,7 @@ def test_edge_mlp(backend, splits, lines, width, dtype, options):
         (6, 5, 3, True, True, True, BF16),
     ],
 )
-@pytest.mark.parametrize("per_edge", [False, True])
-def test_fold(backend, per_edge, width, edge_dim, relations, norm, edge_in_key, selves, dtype):
+def test_fold(backend, width, edge_dim, relations, norm, edge_in_key, selves, dtype):
     columns = width + edge_dim
     inputs = inputs_of(
         fold,
@@ -305,7 +323,7 @@ def test_fold(backend, per_edge, width, edge_dim, relations, norm, edge_in_key, 
         weight_key=random(width, columns if edge_in_key else width, dtype=dtype),
         vectors=random(relations, edge_dim, dtype=dtype),
         self_vector=random(edge_dim, dtype=dtype) if selves else None,
-        per_edge=per_edge,
+        per_edge=False,
         dtype=dtype,
     )
     compare(fold, inputs, backend)
