@@ -18,7 +18,18 @@ from .hop_index import HopIndex
 from .nn.accelerate import accelerate, restore
 from .nn.admpe import ADMPEConv
 from .nn.compare import compare
-from .nn.pyg_layers import DROP_INS, GATConv, GATv2Conv, TransformerConv
+from .nn.pyg_layers import DROP_INS
+from .nn.pyg_layers.gat import GATConv
+from .nn.pyg_layers.gatv2 import GATv2Conv
+from .nn.pyg_layers.gcn import GCNConv
+from .nn.pyg_layers.gin import GINConv
+from .nn.pyg_layers.gine import GINEConv
+from .nn.pyg_layers.hgt import HGTConv
+from .nn.pyg_layers.res_gated import ResGatedGraphConv
+from .nn.pyg_layers.rgat import RGATConv
+from .nn.pyg_layers.rgcn import FastRGCNConv, RGCNConv
+from .nn.pyg_layers.sage import SAGEConv
+from .nn.pyg_layers.transformer import TransformerConv
 from .nn.resrgat import ResRGAT, ResRGATConv
 from .nn.sgru import SGRU
 from .transforms import AddDistanceEdges
@@ -29,12 +40,21 @@ __all__ = [
     "ADMPEConv",
     "AddDistanceEdges",
     "Collate",
+    "FastRGCNConv",
     "GATConv",
     "GATv2Conv",
+    "GCNConv",
+    "GINConv",
+    "GINEConv",
     "Graph",
+    "HGTConv",
     "HopIndex",
+    "RGATConv",
+    "RGCNConv",
+    "ResGatedGraphConv",
     "ResRGAT",
     "ResRGATConv",
+    "SAGEConv",
     "TransformerConv",
     "accelerate",
     "aggregate",
