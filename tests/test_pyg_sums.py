@@ -160,6 +160,8 @@ def test_lazy_channels_draw_pygs_weights(backend, name):
     assert_close(*outs, 1e-5)
 
 
+@on("cpu")  # which keeps graphs this small on the kernels
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(
     "build, shape, others",
     [
@@ -174,10 +176,12 @@ def test_lazy_channels_draw_pygs_weights(backend, name):
         (lambda: pyg.ResGatedGraphConv(4, 3, nn.Tanh()), (7, 4), []),
     ],
 )
-def test_rare_forms_take_pygs_path(build, shape, others):
+def test_rare_forms_take_pygs_path(backend, build, shape, others):
     assert_same(pair(build()), leaf(*shape), edges(), *others, kernels=False)
 
 
+@on("cpu")  # which keeps graphs this small on the kernels
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(
     "build, others, error",
     [
@@ -188,6 +192,6 @@ def test_rare_forms_take_pygs_path(build, shape, others):
         (lambda: rf.GCNConv(4, 3), [torch.ones(EDGES, 2)], r"edge_weight must have shape \[19\]"),
     ],
 )
-def test_missing_or_unexpected_edge_data(build, others, error):
+def test_missing_or_unexpected_edge_data(backend, build, others, error):
     with pytest.raises(ValueError, match=error):
         build()(torch.randn(7, 4), edges(), *others)

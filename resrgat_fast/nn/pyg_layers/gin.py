@@ -27,7 +27,7 @@ class GINConv(SummingDropIn, pyg.GINConv, stock=pyg.GINConv):
     # propagate_type: (x: OptPairTensor)
 
     aggregations = SUM_OR_MEAN
-    few_edges = (0, 100_000)
+    few_edges = (1000, 100_000)
 
     @classmethod
     def example(

@@ -25,7 +25,7 @@ class GINEConv(DropIn, pyg.GINEConv, stock=pyg.GINEConv):
     # propagate_type: (x: OptPairTensor, edge_attr: OptTensor)
 
     needs_edge_attr = True
-    few_edges = (0, 50_000)
+    few_edges = (500, 50_000)
 
     @classmethod
     def example(

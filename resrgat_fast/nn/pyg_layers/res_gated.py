@@ -28,7 +28,7 @@ class ResGatedGraphConv(DropIn, pyg.ResGatedGraphConv, stock=pyg.ResGatedGraphCo
 
     # propagate_type: (k: Tensor, q: Tensor, v: Tensor, edge_attr: OptTensor)
 
-    few_edges = (0, 20_000)
+    few_edges = (500, 20_000)
 
     @classmethod
     def example(

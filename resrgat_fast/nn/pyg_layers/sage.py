@@ -20,7 +20,7 @@ class SAGEConv(SummingDropIn, pyg.SAGEConv, stock=pyg.SAGEConv):
     # propagate_type: (x: OptPairTensor)
 
     aggregations = SUM_OR_MEAN
-    few_edges = (0, 100_000)
+    few_edges = (1000, 100_000)
 
     @classmethod
     def example(
