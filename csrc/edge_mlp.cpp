@@ -40,15 +40,10 @@ struct EdgeMlp {
   };
 
   Line stored(int64_t index) const {
-    if (g.lines == kPerRow) return {index, g.source_of_row[index], g.type_of_row[index], {}};
-    return {index, g.source[index], index, {}};
+    return {index, g.source_of_row[index], g.type_of_row[index], {}};
   }
   Line self(int64_t target) const {
-    const int64_t table = g.self_table_line(target, edge_hidden.rows);
-    return {g.first_self_line() + target, g.self_offset + target, table, {}};
-  }
-  const T* node_part(const Line& line) const {
-    return node_hidden ? node_hidden[line.source] : zeros[0];
+    return {g.num_rows + target, g.self_offset + target, edge_hidden.rows - 1, {}};
   }
 
   // Fills in the norm's statistics and the hidden layer of a block.
@@ -64,7 +59,7 @@ struct EdgeMlp {
       line.rstd = 1 / std::sqrt(variance + T(kNormEps));
     }
     for (int i = 0; i < count; ++i) {
-      const T *p = node_part(lines[i]), *t = edge_hidden[lines[i].table], *b = bias_a;
+      const T *p = node_hidden[lines[i].source], *t = edge_hidden[lines[i].table], *b = bias_a;
       const T rstd = lines[i].rstd;
       T* out = z[i];
       each<T>(width, [&](auto at) LAMBDA {
@@ -113,14 +108,12 @@ void backward(const Args& args) {
   const int64_t width = op.width;
   const auto grad = args.matrix<const T>("grad");
   const Packed<T> weight(op.weight_b.data, 1, 0, width, width, width, 1);
-  const Split split(g.lines == kPerRow ? g.source_row_ptr : g.source_ptr, g.num_sources, op.x.rows,
-                    1, width * 8);
+  const Split split(g.source_row_ptr, g.num_sources, op.x.rows, 1, width * 8);
   const int tasks = split.tasks;
-  const int64_t first_shared = g.first_shared_line(op.edge_hidden.rows);
   const SplitRows<T> d_x(args.into<T>("x"), split);
   const SplitRows<T> d_node(args.into<T>("node_hidden"), split);
-  SharedSum<T> d_edge(args.into<T>("edge_hidden"), tasks, first_shared);
-  SharedSum<T> d_moments(args.into<T>("edge_moments"), tasks, first_shared);
+  SharedSum<T> d_edge(args.into<T>("edge_hidden"), tasks);
+  SharedSum<T> d_moments(args.into<T>("edge_moments"), tasks);
   SharedSum<T> d_weight(args.into<T>("weight_b"), tasks);
   SharedSum<T> d_bias_a(args.into<T>("bias_a"), tasks);
   SharedSum<T> d_bias_b(args.into<T>("bias_b"), tasks);
@@ -145,7 +138,8 @@ void backward(const Args& args) {
       }
       for (int i = 0; i < count; ++i) {
         const Line& line = lines[i];
-        const T *p = op.node_part(line), *t = op.edge_hidden[line.table], *x = op.x[line.source];
+        const T *p = op.node_hidden[line.source], *t = op.edge_hidden[line.table],
+                *x = op.x[line.source];
         const T *activation = z[i], *d_activation = d_z[i], *d_m = d_message[i];
         const T rstd = line.rstd;
         T* to_node = d_node ? node_sum[line.source] : unused[0];
@@ -188,8 +182,7 @@ void backward(const Args& args) {
     split.pieces(task, [&](const Piece& piece) {
       const int64_t target = piece.starts ? g.self_target(piece.segment) : -1;
       if (target >= 0) push(op.self(target));
-      for (int64_t i = piece.begin; i < piece.end; ++i)
-        push(op.stored(g.lines == kPerRow ? i : g.edge_of_slot[g.slot_by_source[i]]));
+      for (int64_t i = piece.begin; i < piece.end; ++i) push(op.stored(i));
       if (target >= 0 || piece.begin < piece.end) return;
       if (d_x) zero(d_x(task, piece.segment), width);
       if (d_node) zero(d_node(task, piece.segment), width);

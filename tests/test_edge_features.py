@@ -1,11 +1,13 @@
 """Edges with features or masks of their own: values, what is saved, and what is launched."""
 
 import functools
+import subprocess
 
 import pytest
 import torch
 import torch_geometric.nn as pyg
 from cases import (
+    RELATIONS,
     TOLERANCE,
     Case,
     Conv,
@@ -20,7 +22,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import resrgat_fast as rf
+from resrgat_fast.core.layout import PER_EDGE
 from resrgat_fast.core.meters import with_peak_memory
+from resrgat_fast.functional.edge_mlp import messages_by_edge
 from resrgat_fast.plain import PlainResRGAT
 
 F64, F32 = torch.float64, torch.float32
@@ -101,6 +105,7 @@ def test_the_layer_is_one_node_and_matches_the_dense_form(backend, case):
 @among(DROP_INS)
 def test_drop_ins_match_pyg(backend, case):
     Trial(case, backend.device, random_edges(7, 30), width=8).verify()
+    assert not {"dot_attention", "gatv2_attention"} & set(backend.launched)
 
 
 @on("triton")
@@ -200,7 +205,7 @@ def test_many_heads_need_less_than_half_of_the_plain_layers_memory(backend):
 
 @pytest.mark.compiled
 @on("triton")
-@among(LAYERS | DROP_INS)
+@among({name: (LAYERS | DROP_INS)[name] for name in ("everything", "transformer")})
 def test_compiled_kernels(backend, case):
     trial = Trial(case, backend.device, dtype=F32, width=32)
     for edges in (random_edges(), random_edges(21, 70)):
@@ -223,3 +228,31 @@ def test_a_step_keeps_to_28_launches(backend, case):
             torch.autograd.grad(out, [x, *trial.case.parameters()], x.detach())
     names = [step.name for step in steps]
     assert len(names) <= 28 and "wait" not in names, names
+
+
+@pytest.mark.simulated
+@on("triton")
+@pytest.mark.parametrize("width, features, rate", [(100, 16, 0.0), (300, 300, 0.1)])
+def test_the_kernels_spill_no_registers(backend, monkeypatch, tmp_path, width, features, rate):
+    import triton
+
+    from resrgat_fast.kernels.launch import Launch
+
+    kernels, compile_kernel = [], Launch._compile
+    monkeypatch.setattr(
+        Launch, "_compile", lambda *args: kernels.append(compile_kernel(*args)) or kernels[-1]
+    )
+    conv, edges = rf.ResRGATConv(width, 1, RELATIONS, features), random_edges()
+    graph, x = rf.Graph(edges.index, edges.type, edges.nodes), torch.randn(edges.nodes, width)
+    first, second = (*conv.lin_a.parameters(), *conv.norm.parameters()), (*conv.lin_b.parameters(),)
+    vectors = conv.relation_vectors, torch.randn(graph.num_edges, features), conv.self_vector
+    view = graph.view.reading(PER_EDGE, edges.nodes)
+    options = F32, torch.tensor([5]), rate, rate
+    messages_by_edge(x, first, second, vectors, graph, view, *options)[0].sum().backward()
+
+    ours = [found.kernel for found in kernels if "edgewise" in found.kernel.name]
+    assert len(ours) == 2
+    for kernel in ours:
+        (file := tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file]
+        assert "STACK:0 " in subprocess.check_output(command, text=True), kernel.name

@@ -104,7 +104,7 @@ def messages_by_row(
     dtype: torch.dtype,
     residual: bool = True,
 ) -> Tensor:
-    folded, projected = _folded(x, Fold(*first, None, None, table, self_vector, False, dtype), True)  # type: ignore[call-arg]
+    folded, projected = _folded(x, Fold(*first, None, None, table, self_vector, dtype), True)  # type: ignore[call-arg]
     hidden = projected, folded.edge_hidden, folded.edge_moments, folded.bias
     mlp = EdgeMlp(x, *hidden, *second, graph.buffer, view, table.shape[1], residual)  # type: ignore[call-arg]
     return segment_sum(op.edge_mlp(mlp)[0], graph, ROWS_TO_EDGES, view)
@@ -124,7 +124,7 @@ def messages_by_edge(
     return_vectors: bool = False,
 ) -> tuple[Tensor, ...]:
     """`vectors` are the table, `edge_attr` and the self vector."""
-    inputs = Fold(*first, None, None, unit_vectors(first[0]), None, False, dtype)  # type: ignore[call-arg]
+    inputs = Fold(*first, None, None, unit_vectors(first[0]), None, dtype)  # type: ignore[call-arg]
     folded, projected = _folded(x, inputs, not input_dropout)
     hidden = projected, folded.node_weight if input_dropout else None, folded.edge_hidden
     options = view, first[2] is not None, input_dropout, dropout, return_vectors

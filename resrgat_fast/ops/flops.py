@@ -96,8 +96,10 @@ def _edgewise_mlp(inputs: EdgewiseMlp | EdgewiseResRgat, edge_dim: int) -> int:
 def _edgewise_resrgat(inputs: EdgewiseResRgat) -> int:
     (nodes, width), joined = inputs.x.shape, inputs.weight_a.shape[1]
     projection = nodes * width**2 * (1 if inputs.input_dropout else 2)
-    attention = _on_messages(inputs, inputs.weight_key.shape[1] - width, inputs.weight_value)
-    return projection + _edgewise_mlp(inputs, joined - width) + attention
+    edge_dim, in_key = joined - width, inputs.weight_key.shape[1] - width
+    fold = edge_dim * width * (edge_dim + in_key)
+    attention = _on_messages(inputs, in_key, inputs.weight_value)
+    return fold + projection + _edgewise_mlp(inputs, edge_dim) + attention
 
 
 def _widening(inputs: RectifiedSum | GatedSum) -> int:
@@ -114,9 +116,9 @@ def _typed(inputs: TypedProduct | Rgcn) -> int:
 
 
 def _rgat(inputs: Rgat) -> int:
-    keys = inputs.view.num_rows * inputs.key_weight.numel()
-    attention = _on_edges(inputs, inputs.heads + inputs.key_weight.shape[1])
-    return _typed(inputs.values()) + _typed(inputs.queries()) + keys + attention
+    logits = inputs.weight.numel() * inputs.heads + inputs.view.num_rows * inputs.k.numel()
+    attention = _on_edges(inputs, (inputs.x.shape[1] + 1) * inputs.heads + inputs.k.shape[0])
+    return _typed(inputs.values()) + logits + attention
 
 
 def _khop_types(inputs: KHopTypes) -> int:

@@ -48,6 +48,10 @@ def backward(
         "residual": d_residual,
         "value_weight": into.get("weight_value"),
     }
+    later: Gradients = {}
+    if by.reads_strided and d_folded.edge_key is not None:  # on a GPU, two launches fewer
+        terms = from_attention["edge_key_terms"] = folded.bias.new_empty(messages.shape)
+        later = {"edge_key_terms": terms, "edge_key": from_attention.pop("edge_key")}
     segment_attention.backward(by, attention, (), grads, from_attention)
 
     from_mlp = {
@@ -59,7 +63,7 @@ def backward(
         "weight_b": into.get("weight_b"),
         "bias_b": into.get("bias_b"),
     }
-    by.edge_mlp.backward(inputs.edge_mlp(folded, node_hidden), d_messages, from_mlp)
+    by.edge_mlp.backward(inputs.edge_mlp(folded, node_hidden), d_messages, from_mlp | later)
     if d_x is not None and d_residual is not None:
         d_x.add_(d_residual)
 

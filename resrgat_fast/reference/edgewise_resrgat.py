@@ -45,7 +45,7 @@ class EdgewiseResRgat(NamedTuple):
         return (self.view.num_sources, width), *weights, *vector_shapes(self, edge_dim), square  # type: ignore[arg-type]
 
     def fold(self, units: Tensor) -> Fold:
-        return Fold(*self[1:7], units, None, False, self.dtype)  # type: ignore[call-arg]
+        return Fold(*self[1:7], units, None, self.dtype)  # type: ignore[call-arg]
 
     def maps_of_nodes(self, node_weight: Tensor) -> Tensor:
         """Of `[W_x; W_Q]`, or of its gradient. A masked `x` meets `W_x` on each edge."""

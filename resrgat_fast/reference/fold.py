@@ -17,7 +17,6 @@ class Fold(NamedTuple):
     weight_key: Tensor | None  # with or without columns for the edge vector
     vectors: Tensor
     self_vector: Tensor | None
-    per_edge: bool  # whether there is a vector for each edge, and not for each type
     dtype: torch.dtype  # of the products with nodes
 
     def shapes(self) -> tuple[Shape, ...]:

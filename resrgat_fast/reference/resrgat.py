@@ -46,7 +46,7 @@ class ResRgat(NamedTuple):
         return (view.num_sources, width), *weights, *last
 
     def fold(self) -> Fold:
-        return Fold(*self[1:9], False, self.dtype)  # type: ignore[call-arg]
+        return Fold(*self[1:9], self.dtype)  # type: ignore[call-arg]
 
     def edge_mlp(self, folded: Folded, node_hidden: Tensor) -> EdgeMlp:
         """With `dropout`, attention adds the residual, once it has masked a row for each edge."""
