@@ -99,7 +99,7 @@ def _edge_index(found: dict[str, Any]) -> np.ndarray:
 
 
 def _num_nodes(found: dict[str, Any], index: np.ndarray) -> int:
-    key = next((key for key in ("num_nodes", "node_ptr") if key in found), None)
+    key: str | None = next((key for key in ("num_nodes", "node_ptr") if key in found), None)
     if key is not None and found[key].numel():
         nodes = int(_ids(key, found[key].flatten(), MAX_ITEMS)[-1])
     elif shape := getattr(found.get("x"), "shape", ()):

@@ -116,7 +116,7 @@ def _saved_memory(timing: Timing) -> Iterator[None]:
     sizes: dict[int, int] = {}
 
     def pack(tensor: Tensor) -> Tensor:
-        storage = tensor.untyped_storage()
+        storage = (tensor if tensor.layout is torch.strided else tensor.values()).untyped_storage()
         sizes[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 

@@ -28,6 +28,7 @@ SUITES = {
     "admpe-search": Suite(admpe.search, ("wn18rr",)),
     "models": Suite(models.models, ("molecule", "molecules")),
     "hetero": Suite(models.hetero, ("aifb",)),
+    "adjacency": Suite(models.adjacency, ("molecules", "fb15k237")),
     "common": Suite(own.layers, ("aifb",)),
     "pyg": Suite(pyg.layers, ("molecules", "fb15k237")),
     "relational": Suite(relational.layers, ("molecules", "aifb", "fb15k237")),
