@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import OPTIONS, PUBLIC, TOLERANCE, Trial, assert_close, each, random_edges
+from cases import OPTIONS, PUBLIC, RELATIONS, TOLERANCE, Trial, assert_close, each, random_edges
 
 import resrgat_fast as rf
 
@@ -10,7 +10,8 @@ import resrgat_fast as rf
 def exported(trial):
     trial.case.eval()
     trial.use(random_edges(11, 37))
-    sizes = {"node": torch.export.Dim("nodes"), "edge": torch.export.Dim("edges"), "type": None}
+    edges = torch.export.Dim("edges", min=0 if trial.case.prepares else 2 * RELATIONS)
+    sizes = {"node": torch.export.Dim("nodes"), "edge": edges, "type": None}
     sizes["size"] = sizes["node"]
     inputs = (*trial.raw(), *(feature.detach() for feature in trial.features))
     shapes = torch.export.ShapesCollection()

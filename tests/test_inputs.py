@@ -118,8 +118,9 @@ def test_narrow_indices(backend, name, dtype):
 @pytest.mark.parametrize("width, heads", [(1, 1), (99, 3), (150, 1), (300, 3), (1024, 16)])
 @pytest.mark.no_kernel
 def test_widths(backend, name, width, heads):
-    if backend.interpreted and width > 150 and name.startswith(("edge_mlp", "ResRGAT")):
-        pytest.skip("the interpreter takes minutes over the edge MLP's products")
+    multiplies = ("edge_mlp", "ResRGAT", "typed_product", "RGCN", "FastRGCN", "RGAT", "HGT")
+    if backend.interpreted and width > 150 and name.startswith(multiplies):
+        pytest.skip("the interpreter takes minutes over a kernel's wide products")
     Trial(name, backend.device, random_edges(3, 5), width=width, heads=heads).verify()
     assert backend.launched or backend.name == "reference"
 

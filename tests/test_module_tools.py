@@ -113,8 +113,9 @@ def test_fsdp2_on_each_linear_layer(backend, name, mesh):
 
 
 @on("cpu")
-@each(LAYERS)
+@each(name for name in LAYERS if name != "HGTConv")
 def test_hugging_faces_offloading(backend, name):
+    """PyG's own `HGTConv` fails too, since its dictionaries of parameters are never loaded."""
     accelerate = pytest.importorskip("accelerate")
     twins = Twins(name, backend)
     accelerate.cpu_offload(twins.ours, backend.device)

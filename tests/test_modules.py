@@ -262,9 +262,13 @@ def test_queries_and_keys_of_another_width_are_refused(backend):
         twins.ours(*twins.inputs)
 
 
+def double_update(layer):
+    layer.update = lambda inputs: 2 * type(layer).update(layer, inputs)
+
+
 STEPS = {
     "aggr_hook": lambda layer: layer.aggr_module.register_forward_hook(lambda _, i, out: 2 * out),
-    "update": lambda layer: setattr(layer, "update", lambda inputs: 2 * inputs),
+    "update": double_update,
 }
 
 
@@ -275,7 +279,8 @@ def test_an_edited_step_of_a_drop_in(backend, name, edit):
     twins = Twins(name, backend)
     twins.edit(lambda model: STEPS[edit](model.layer))
     found = twins.verify(kernels=False)
-    assert twins.has_changed(found)
+    is_never_called = (name, edit) == ("FastRGCNConv", "aggr_hook")
+    assert twins.has_changed(found) != is_never_called
     assert_close(twins.run(rf.accelerate(twins.plain)), found, 1e-9)
 
 
@@ -298,22 +303,21 @@ def test_an_edited_step_of_admpe(backend):
 
 @on("cpu")
 @each(STOCK)
-@pytest.mark.parametrize(
-    "options", [{}, {"flow": "target_to_source"}], ids=["kernels", "falls_back"]
-)
+@pytest.mark.parametrize("hooked", [False, True], ids=["kernels", "falls_back"])
 @pytest.mark.no_kernel
-@pytest.mark.filterwarnings("ignore:.*runs PyG's own code")
-def test_pygs_name_is_bound_to_our_class(backend, name, options, monkeypatch):
+def test_pygs_name_is_bound_to_our_class(backend, name, hooked, monkeypatch):
     example, edges = EXAMPLES[name], random_edges()
-    built = example.kind.example(*example[1:]) | options
+    built = example.kind.example(*example[1:])
     stock = getattr(pyg, name)(**built)
     for module in (pyg, pyg.conv):
         monkeypatch.setattr(module, name, getattr(rf, name))
     ours = getattr(pyg, name)(**built)
     ours.load_state_dict(stock.state_dict())
+    if hooked:
+        ours.register_message_forward_hook(lambda *_: None)
     call = example.arguments(torch.randn(6, WIDTH), edges.index, edges.type, torch.randn(13, 3))
     assert_close(ours(*call), stock(*call), 5e-5)
-    assert bool(backend.launched) != bool(options)
+    assert bool(backend.launched) != hooked
     assert type(rf.accelerate(stock)) is type(ours)
 
 
