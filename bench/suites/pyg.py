@@ -11,7 +11,7 @@ from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from resrgat_fast.nn.pyg_layers import DROP_INS
 from resrgat_fast.nn.pyg_layers.attention import AttentionDropIn
-from resrgat_fast.nn.pyg_layers.examples import Example, features_of, reads_edge_attr
+from resrgat_fast.nn.pyg_layers.examples import NODE, Example, features_of, reads_edge_attr
 
 from ..baselines import eager_and_compiled, turbo_gnn_attention, turbo_gnn_gatv2, turbo_gnn_serves
 from ..measure import OURS, Case, Contender, Timing, fastest
@@ -64,7 +64,7 @@ def against_pyg(work: Workload, name: str, example: Example) -> Case:
     ours.load_state_dict(theirs.state_dict())
     x, attr = work.random(work.num_nodes, work.width), features(work, example)
     raw = example.arguments(x, work.edge_index, work.edge_type, attr)
-    names = _used(theirs, raw) if example.typed else list(dict(theirs.named_parameters()))
+    names = _used(ours, raw) if example.typed else list(dict(theirs.named_parameters()))
     inputs = [x] if attr is None or not attr.requires_grad else [x, attr]
     leaves, our_leaves = ([*inputs, *map(layer.get_parameter, names)] for layer in (theirs, ours))
 
@@ -78,7 +78,11 @@ def against_pyg(work: Workload, name: str, example: Example) -> Case:
     if not example.takes_dictionaries:
         prepared = example.arguments(x, work.graph, None, attr)
         contenders.append(Contender(OURS, "prepared", partial(ours, *prepared), our_leaves))
-    contenders += eager_and_compiled("PyG", lambda *args: features_of(theirs(*args)), raw, leaves)
+
+    def stock(x: Tensor, *others: Any) -> Tensor:
+        return features_of(theirs({NODE: x} if example.takes_dictionaries else x, *others))
+
+    contenders += eager_and_compiled("PyG", stock, (x, *raw[1:]), leaves)
     if isinstance(ours, AttentionDropIn) and attr is None and not example.typed:
         linears = [module for module in theirs.children() if isinstance(module, pyg.Linear)]
         weights = [x, *(parameter for linear in linears for parameter in linear.parameters())]
