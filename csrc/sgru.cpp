@@ -1,5 +1,5 @@
 // The whole SGRU, a block of lines at a time. Only its gates and its update leave the cache.
-// `gate_weight` and `gate_bias` are those of four gates, as in resrgat_fast/ops/sgru.py.
+// `gate_weight` and `gate_bias` are those of four gates, as in resrgat_fast/cpu/sgru.py.
 #include "product.h"
 #include "sgru_steps.h"
 

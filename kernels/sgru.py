@@ -1,4 +1,10 @@
-"""The two pointwise stages of the symmetrically gated recurrent unit."""
+"""The SGRU: cuBLAS's products between the pointwise steps, and one launch each way for parameters.
+
+`weights` stacks those of the four gates and of the update, in the dtype of the products, and
+`biases` the same.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -6,200 +12,180 @@ import triton.language as tl
 from torch import Tensor
 
 from ..core.layout import Gradients
-from ..core.precision import NORM_EPS, accumulator
-from ..reference.sgru import GatedMix, GatedNorm
-from .dropout import drop, mask_of
+from ..core.precision import accumulator, linear_into
+from ..reference.sgru import GatedMix, GatedNorm, Sgru
 from .launch import Columns, Launch, Matrix, plan
 from .message_sums import share_sums
-from .tiles import (
-    block,
-    cdiv,
-    load,
-    program_columns,
-    program_lines,
-    store,
-    tile_lines,
-    warps,
-    zeros,
-)
+from .sgru_steps import NOWHERE, Shares, mix, normalise, normalise_backward, num_shares
+from .tiles import cdiv, load, options, store, zeros
 
-_EPS = tl.constexpr(NORM_EPS)
-_LINES_PER_SHARE = 16  # at least, for each program's share of the norm's parameter gradients
-
-
-@triton.jit
-def _normalise(op: tl.tuple, line: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Tiles are `[lines, 2, columns]`: the input, then the state."""
-    half, channel = tl.arange(0, 2)[None, :, None], tl.arange(0, op.columns)[None, None, :]
-    column, mask = half * op.input.width + channel, live & (channel < op.input.width)
-    joined = tl.where(
-        half == 0, load(op.input, line, channel, live), load(op.state, line, channel, live)
-    )
-    gate = zeros((1, 1, 1), op.input) + 1
-    if op.gates is not None:
-        gate = tl.sigmoid(load(op.gates, line, column, mask))
-        joined *= gate
-    centred = tl.where(mask, joined - _mean(op, joined), 0.0)
-    rstd = tl.rsqrt(_mean(op, centred * centred) + _EPS)
-    return column, mask, gate, joined, centred * rstd, rstd
+_BLOCK = 512  # elements of a parameter, for one program
+_SHARE_LINES, _SHARE_COLUMNS = 128, 16
+# The vectors that a line of shares has, in order, with their sizes in widths.
+_SUMMED = {
+    "gate_norm_weight": 2,
+    "gate_norm_bias": 2,
+    "update_norm_weight": 2,
+    "update_norm_bias": 2,
+    "gate_bias": 5,
+    "update_bias": 1,
+}
+_SHARE_WIDTHS = sum(_SUMMED.values())
 
 
 @triton.jit
-def _mean(op: tl.tuple, tile: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.sum(tile, 2, keep_dims=True), 1, keep_dims=True) / op.weight.width
+def _stack(gates: Matrix, update: Matrix, out: Matrix, at: tl.tensor) -> None:
+    """Each is seen as one line for each gate."""
+    shift = load(gates, 4, at, True)
+    for gate in tl.static_range(4):
+        own = load(gates, gate, at, True)
+        store(out, gate, at, True, own - shift if gate >= 2 else own)
+    store(out, 4, at, True, load(update, 0, at, True))
 
 
 @triton.jit
-def _gated_norm(op: tl.tuple) -> None:
-    """`dropout(layer_norm([input; state] * sigmoid(gates)))`."""
-    line = program_lines(op.lines)[:, None, None]
-    column, mask, _, _, normed, _ = _normalise(op, line, line < op.size)
-    exists = tl.arange(0, op.columns)[None, None, :] < op.input.width
-    normed = normed * load(op.weight, 0, column, exists) + load(op.bias, 0, column, exists)
-    store(op.out, line, column, mask, drop(normed, op.seed, op.mask, line, column))
+def _sgru_parameters(op: tl.tuple) -> None:
+    """`[r_i, r_h, g_i - g_u, g_h - g_u, update]`, of the weights and of the biases."""
+    at = tl.program_id(0) * op.block + tl.arange(0, op.block)
+    _stack(op.gate_weight, op.update_weight, op.weights, at)
+    _stack(op.gate_bias, op.update_bias, op.biases, at)
 
 
 @triton.jit
-def _add_into(
-    out: Matrix, earlier: Matrix, line: tl.tensor, at: tl.tensor, mask: tl.tensor, term: tl.tensor
-) -> None:
-    if out is not None:
-        store(out, line, at, mask, load(earlier, line, at, mask) + term)
+def _store_from(out: Matrix, column: tl.tensor, total: tl.tensor) -> None:
+    store(out, 0, column, column >= 0, total)
 
 
 @triton.jit
-def _gated_norm_backward(op: tl.tuple) -> None:
-    """With `g = gamma * dropout(grad)` and the normed `n`: `rstd * (g - mean(g) - n mean(g n))`.
+def _sgru_parameters_backward(op: tl.tuple) -> None:
+    """A vector gets the sum of its shares. `g_u`'s weight gets `-(d_g_i + d_g_h)`."""
+    program = tl.program_id(0)
+    if program < op.summing:
+        column = program * op.columns + tl.arange(0, op.columns)[None, :]
+        terms = zeros((op.lines, op.columns), op.shares)
+        for first in range(0, op.count, op.lines):
+            line = first + tl.arange(0, op.lines)[:, None]
+            terms += load(op.shares, line, column, line < op.count)
+        total = tl.sum(terms, 0, keep_dims=True)
+        _store_from(op.gate_norm_weight, column, total)
+        _store_from(op.gate_norm_bias, column - 2 * op.width, total)
+        _store_from(op.update_norm_weight, column - 4 * op.width, total)
+        _store_from(op.update_norm_bias, column - 6 * op.width, total)
+        _store_from(op.gate_bias, column - 8 * op.width, total)
+        _store_from(op.update_bias, column - 13 * op.width, total)
+    else:
+        at = (program - op.summing) * op.block + tl.arange(0, op.block)
+        if op.gate_weight is not None:
+            for gate in tl.static_range(4):
+                store(op.gate_weight, gate, at, True, load(op.weights, gate, at, True))
+            both = load(op.weights, 2, at, True) + load(op.weights, 3, at, True)
+            store(op.gate_weight, 4, at, True, -both)
+        if op.update_weight is not None:
+            store(op.update_weight, 0, at, True, load(op.weights, 4, at, True))
 
-    That passes through the gate to both factors. Each program leaves its shares for the parameters.
-    """
-    half, channel = tl.arange(0, 2)[None, :, None], tl.arange(0, op.columns)[None, None, :]
-    exists, program = channel < op.input.width, tl.program_id(0).to(tl.int64)
-    weight = load(op.weight, 0, half * op.input.width + channel, exists)
-    d_weight = zeros((op.lines, 2, op.columns), op.input)
-    d_bias = d_weight
-    for step in range(op.steps):
-        line = (program * op.steps + step) * op.lines + tl.arange(0, op.lines)[:, None, None]
-        live = line < op.size
-        column, mask, gate, joined, normed, rstd = _normalise(op, line, live)
-        upstream = drop(load(op.grad, line, column, mask), op.seed, op.mask, line, column)
-        d_weight += upstream * normed
-        d_bias += upstream
-        upstream *= weight
-        d_joined = (upstream - _mean(op, upstream) - normed * _mean(op, upstream * normed)) * rstd
-        store(op.d_gates, line, column, mask, d_joined * joined * (1 - gate))
-        both = channel + half * 0
-        _add_into(op.d_input, op.earlier_input, line, both, live & (half == 0), d_joined * gate)
-        _add_into(op.d_state, op.earlier_state, line, both, live & (half == 1), d_joined * gate)
-    at = half * op.input.width + channel
-    store(op.shares, program, at, exists, tl.sum(d_weight, 0, keep_dims=True))
-    store(op.shares, program, op.weight.width + at, exists, tl.sum(d_bias, 0, keep_dims=True))
 
-
-def _stride(gates: Tensor | None) -> int:
-    """That of their gradient too. Both may be one half of all four gates."""
-    return 0 if gates is None else gates.stride()[0]
+class _Plan(NamedTuple):
+    forward: Launch
+    backward: Launch
+    programs: int  # for the weights
+    summing: int
+    gate_norm: tuple[Columns, ...]  # these three of a line of shares
+    update_norm: tuple[Columns, ...]
+    mix: tuple[Columns, ...]
 
 
 @plan
-def _norm_plan(
-    width: int, stride: int, dtype: torch.dtype, dropout: float, stream: int, backward: bool
-) -> tuple[Launch, int]:
-    """Also returns a program's lines."""
-    columns, both = block(width), 2 * width
-    elements = columns * (4 if backward else 2)
-    lines = tile_lines(elements, dtype)
-    steps = cdiv(_LINES_PER_SHARE, lines) if backward else 1
-    matrices: dict[str, int | Columns] = {
-        "input": width,
-        "state": width,
-        "gates": Columns(2 * width, stride),
-    }
-    matrices |= {"weight": both, "bias": both, "grad" if backward else "out": both}
-    if backward:
-        matrices |= dict.fromkeys(("earlier_input", "earlier_state", "d_input", "d_state"), width)
-        matrices |= {"d_gates": Columns(2 * width, stride), "shares": 2 * both}
-    constants = {
-        "mask": mask_of(dropout, stream),
-        "lines": lines,
-        "columns": columns,
-        "steps": steps,
-    }
-    kernel, num_warps = _gated_norm_backward if backward else _gated_norm, warps(elements, dtype)
-    return Launch(
-        kernel, matrices, ["seed"], ["size"], constants, num_warps=num_warps
-    ), lines * steps
+def _plan(width: int) -> _Plan:
+    size, stride = 2 * width * width, _SHARE_WIDTHS * width
+    weights = dict.fromkeys(("gate_weight", "update_weight", "weights"), size)
+    biases = dict.fromkeys(("gate_bias", "update_bias", "biases"), width)
+    vectors = {name: count * width for name, count in _SUMMED.items()}
+    summing = cdiv(stride, _SHARE_COLUMNS)
+    constants = {"block": _BLOCK, "width": width, "summing": summing}
+    constants |= {"lines": _SHARE_LINES, "columns": _SHARE_COLUMNS}
+    matrices = weights | vectors | {"shares": stride}
 
+    def part(first: int, count: int) -> Columns:
+        return Columns(count * width, stride, first * width)
 
-def norm_forward(inputs: GatedNorm, out: Tensor) -> None:
-    (size, width), dtype = inputs.input.shape, inputs.input.dtype
-    launch, lines = _norm_plan(
-        width, _stride(inputs.gates), dtype, inputs.dropout, inputs.stream, False
+    return _Plan(
+        Launch(_sgru_parameters, weights | biases, (), (), constants, **options()),
+        Launch(_sgru_parameters_backward, matrices, (), ["count"], constants, **options()),
+        cdiv(size, _BLOCK),
+        summing,
+        (part(0, 4),),
+        (part(4, 4), part(8, 2)),
+        (NOWHERE, part(10, 4)),
     )
-    launch(cdiv(size, lines), 1, (*inputs[:5], out), (inputs.seed,), (size,))
 
 
-def norm_backward(inputs: GatedNorm, grad: Tensor, earlier: Gradients, into: Gradients) -> None:
-    """The gradients of `input` and `state` start from those in `earlier`."""
-    (size, width), dtype = inputs.input.shape, inputs.input.dtype
-    launch, lines = _norm_plan(
-        width, _stride(inputs.gates), dtype, inputs.dropout, inputs.stream, True
+def _flat(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+    return tuple(tensor if tensor is None else tensor.view(-1) for tensor in tensors)
+
+
+def forward(inputs: Sgru, kept: tuple[Tensor, ...], out: Tensor) -> None:
+    (weights, joined, gates, gated, update), width = kept, out.shape[1]
+    found, four, biases = _plan(width), 4 * width, weights.new_empty(5 * width)
+    stacked = _flat(inputs.gate_weight, inputs.update_weight, weights)
+    found.forward(found.programs, 1, (*stacked, inputs.gate_bias, inputs.update_bias, biases))
+    reset, logits = gates.split_with_sizes((2 * width, 2 * width), 1)
+    normalise(inputs.gate_norm(), joined)
+    linear_into(gates, joined, weights[:four], biases[:four])
+    normalise(inputs.update_norm(reset), gated)
+    linear_into(update, gated, weights[four:], biases[four:])
+    mix_forward(GatedMix(inputs.input, inputs.state, logits, update), out)
+
+
+def backward(inputs: Sgru, kept: tuple[Tensor, ...], grad: Tensor, into: Gradients) -> None:
+    """Three steps read `input` and `state`. Each adds to the gradients of the one before."""
+    (weights, joined, gates, gated, update), (size, width) = kept, grad.shape
+    found, four = _plan(width), 4 * width
+    d_weights, d_normed, d_gates, d_update = map(torch.empty_like, (weights, joined, gates, update))
+    (reset, logits), (d_reset, d_logits) = (
+        tensor.split_with_sizes((2 * width, 2 * width), 1) for tensor in (gates, d_gates)
     )
-    shares = grad.new_empty(cdiv(size, lines), 4 * width, dtype=accumulator(dtype))
-    outputs = *map(earlier.get, ("input", "state")), *map(into.get, ("input", "state", "gates"))
-    launch(shares.shape[0], 1, (*inputs[:5], grad, *outputs, shares), (inputs.seed,), (size,))
-    sums = share_sums(2 * width, 2 * width, shares.dtype)
-    sums.of_shares(shares, into.get("weight"), into.get("bias"))
-
-
-@triton.jit
-def _gated_mix(op: tl.tuple) -> None:
-    """`out = w_i i + w_h h + w_u tanh(update)`, where `w = softmax(g_i, g_h, 0)`.
-
-    With `op.grad`, a part gets `grad w`, and its logit `grad w (part - out)`.
-    """
-    line, column = program_lines(op.lines)[:, None], program_columns(op.columns)[None, :]
-    mask, second = (line < op.size) & (column < op.input.width), column + op.input.width
-    g_i, g_h = load(op.gates, line, column, mask), load(op.gates, line, second, mask)
-    peak = tl.maximum(tl.maximum(g_i, g_h), 0.0)
-    w_i, w_h, w_u = tl.exp(g_i - peak), tl.exp(g_h - peak), tl.exp(-peak)
-    inverse = 1 / (w_i + w_h + w_u)
-    w_i, w_h, w_u = w_i * inverse, w_h * inverse, w_u * inverse
-    i, h = load(op.input, line, column, mask), load(op.state, line, column, mask)
-    u = 2 * tl.sigmoid(2 * load(op.update, line, column, mask)) - 1  # tanh
-    mixed = w_i * i + w_h * h + w_u * u
-    store(op.out, line, column, mask, mixed)
-    if op.grad is not None:
-        upstream = load(op.grad, line, column, mask)
-        store(op.d_input, line, column, mask, upstream * w_i)
-        store(op.d_state, line, column, mask, upstream * w_h)
-        store(op.d_gates, line, column, mask, upstream * w_i * (i - mixed))
-        store(op.d_gates, line, second, mask, upstream * w_h * (h - mixed))
-        store(op.d_update, line, column, mask, upstream * w_u * (1 - u * u))
-
-
-@plan
-def _mix_plan(width: int, stride: int, dtype: torch.dtype) -> tuple[Launch, int, int]:
-    columns = block(width, 128)
-    lines = tile_lines(2 * columns, dtype)
-    inputs = dict(
-        zip(GatedMix._fields, (width, width, Columns(2 * width, stride), width), strict=True)
+    first, second = (
+        {name: torch.empty_like(getattr(inputs, name)) for name in into.keys() & {"input", "state"}}
+        for _ in range(2)
     )
-    matrices = inputs | {"out": width, "grad": width} | {f"d_{k}": v for k, v in inputs.items()}
-    launch = Launch(_gated_mix, matrices, (), ["size"], {"lines": lines, "columns": columns})  # type: ignore[arg-type]
-    return launch, lines, cdiv(width, columns)
+    shares = grad.new_empty(num_shares(size), _SHARE_WIDTHS * width, dtype=accumulator(grad.dtype))
+
+    def through_product(d_out: Tensor, x: Tensor, lines: slice, name: str) -> None:
+        torch.mm(d_out, weights[lines], out=d_normed)
+        if into.get(name) is not None:
+            torch.mm(d_out.T, x, out=d_weights[lines])
+
+    mixing, from_mix = (
+        GatedMix(inputs.input, inputs.state, logits, update),
+        first | {"gates": d_logits, "update": d_update},
+    )
+    mix(mixing, None, grad, from_mix, Shares(shares, *found.mix))
+    through_product(d_update, gated, slice(four, None), "update_weight")
+    norm, from_norm = inputs.update_norm(reset), second | {"gates": d_reset}
+    normalise_backward(norm, d_normed, first, from_norm, Shares(shares, *found.update_norm))
+    through_product(d_gates, joined, slice(four), "gate_weight")
+    normalise_backward(inputs.gate_norm(), d_normed, second, into, Shares(shares, *found.gate_norm))
+    if not into.keys() <= {"input", "state"}:
+        stacked = _flat(into.get("gate_weight"), into.get("update_weight"), d_weights)
+        matrices = *stacked, *map(into.get, _SUMMED), shares
+        found.backward(found.summing + found.programs, 1, matrices, (), (shares.shape[0],))
 
 
-def _mix(inputs: GatedMix, out: Tensor | None, grad: Tensor | None, into: Gradients) -> None:
-    size, width = inputs.input.shape
-    launch, lines, tiles = _mix_plan(width, _stride(inputs.gates), inputs.input.dtype)
-    matrices = *inputs, out, grad, *map(into.get, GatedMix._fields)
-    launch(cdiv(size, lines), tiles, matrices, (), (size,))
+# The steps as ops of their own.
+
+norm_forward = normalise
+
+
+def norm_backward(inputs: GatedNorm, grad: Tensor, into: Gradients) -> None:
+    size, both = grad.shape
+    shares = grad.new_empty(num_shares(size), 2 * both, dtype=accumulator(grad.dtype))
+    normalise_backward(inputs, grad, {}, into, Shares(shares, Columns(2 * both, 2 * both)))
+    share_sums(both, both, shares.dtype).of_shares(shares, into.get("weight"), into.get("bias"))
 
 
 def mix_forward(inputs: GatedMix, out: Tensor) -> None:
-    _mix(inputs, out, None, {})
+    mix(inputs, out, None, {}, Shares())
 
 
 def mix_backward(inputs: GatedMix, grad: Tensor, into: Gradients) -> None:
-    _mix(inputs, None, grad, into)
+    mix(inputs, None, grad, into, Shares())

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.nn.utils import prune
 
 import resrgat_fast as rf
-from bench.baselines import eager_and_compiled
-from bench.expert import ExpertResRGAT
-from bench.measure import MB, OURS, Case, Contender, Timing
-from bench.workloads import Loader, Workload
 from resrgat_fast.plain import PlainResRGAT, PlainSGRU
+
+from ..baselines import eager_and_compiled
+from ..expert import ExpertResRGAT
+from ..measure import MB, OURS, Case, Contender, Timing
+from ..workloads import Loader, Workload
 
 DROPOUTS = ("dropout", "attention_dropout")
 FLOOR_PRODUCTS = 15
