@@ -46,7 +46,8 @@ def eager_and_compiled(
         return Contender(family, form, forward, leaves, compiled=True, memory=not cuda_graphs)
 
     forms = [Contender(family, "eager", lambda: run(function), leaves), compiled(False)]
-    return [*forms, compiled(True)] if args[0].is_cuda else forms
+    on_gpu = any(isinstance(t, Tensor) and t.is_cuda for t in (*args, *leaves))
+    return [*forms, compiled(True)] if on_gpu else forms
 
 
 def installed(package: str) -> bool:
