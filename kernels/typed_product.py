@@ -93,9 +93,9 @@ def _typed_product(op: tl.tuple) -> None:
 def _typed_product_weight(op: tl.tuple) -> None:
     """`d_W[t] = sum of x[node(l)]^T grad[l]` over the lines `l` of type `t`.
 
-    The list is cut at each multiple of `op.piece`. With `op.tail`, program `k` sums piece `k + 1` up
-    to the end of a type that began before it. Without, a program sums a type up to its first cut,
-    and adds the pieces in order.
+    The list is cut at each multiple of `op.piece`. With `op.tail`, program `k` sums piece `k + 1`
+    up to the end of a type that began before it. Without, a program sums a type up to its first
+    cut, and adds the pieces in order.
     """
     ids, item = _lines(op), tl.program_id(0).to(tl.int64)
     if op.tail:

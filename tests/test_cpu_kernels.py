@@ -119,3 +119,25 @@ def test_pyg_layers(seed, count, edges, nodes, heads, width, layer, features, dr
 def test_softmax(count, columns):
     index, src = hub_edges(1, 50, 20_000, 1)[0][1], leaf(20_000, columns)
     assert_matches_reference(lambda: [rf.segment_softmax(30 * src, index)], [src], count)
+
+
+@settings(quick, max_examples=30)
+@given(
+    **SHAPES,
+    name=st.sampled_from(["RGCNConv", "RGATConv"]),
+    relations=st.sampled_from([1, 3, 40]),
+    blocks=st.booleans(),
+    mean=st.booleans(),
+)
+def test_relational(seed, count, edges, nodes, heads, width, name, relations, blocks, mean):
+    torch.manual_seed(seed)
+    options = {"num_blocks": heads if blocks else None}
+    if name == "RGCNConv":
+        layer = rf.RGCNConv(
+            heads * 5, heads * width, relations, aggr=["sum", "mean"][mean], **options
+        )
+    else:
+        layer = rf.RGATConv(heads * 5, width, relations, heads=heads, **options)
+    graph, x = hub_edges(*nodes, edges, relations), tuple(leaf(n, heads * 5) for n in nodes)
+    features, leaves = x[0] if nodes[0] == nodes[1] else x, [*x, *layer.double().parameters()]
+    assert_matches_reference(lambda: [layer(features, *graph)], leaves, count)

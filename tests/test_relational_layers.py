@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from cases import on
 from torch_geometric.utils import to_torch_coo_tensor
 
 import resrgat_fast as rf
@@ -34,6 +35,9 @@ METADATA = (
     ],
 )
 SIZES = {"paper": 7, "venue": 2, "author": 5}
+
+
+quickly = pytest.mark.parametrize("backend", ["reference", "cpu"], indirect=True)
 
 
 def leaf(*shape, device="cpu"):
@@ -67,6 +71,7 @@ def assert_same(layers, leaves, *args, **kwargs):
     torch.testing.assert_close(results[1], results[0], rtol=1e-9, atol=1e-9)
 
 
+@quickly
 @pytest.mark.parametrize("paired", [False, True])
 @pytest.mark.parametrize("options", RGCN_OPTIONS, ids=str)
 @pytest.mark.parametrize("name", RGCNS)
@@ -78,6 +83,7 @@ def test_rgcn(backend, name, options, paired):
     assert backend.name == "reference" or backend.launched["rgcn_backward"] == 1
 
 
+@quickly
 @pytest.mark.parametrize("ids", ["none", "given", "pair", "targets"])
 @pytest.mark.parametrize("options", RGCN_OPTIONS[:3], ids=str)
 @pytest.mark.parametrize("name", RGCNS)
@@ -89,6 +95,7 @@ def test_rgcn_on_node_ids(backend, name, options, ids):
     assert_same(layers, [], x, *edges(5, 4, device))
 
 
+@quickly
 @pytest.mark.parametrize("weighs", [None, False])
 @pytest.mark.parametrize("options", RGAT_OPTIONS, ids=str)
 def test_rgat(backend, options, weighs):
@@ -101,12 +108,14 @@ def test_rgat(backend, options, weighs):
     assert_same(layers, [x, *leaves], x, index, types, *leaves, return_attention_weights=weighs)
 
 
+@quickly
 def test_rgat_on_a_pair(backend):
     x = leaf(7, 4, device=backend.device), leaf(5, 4, device=backend.device)
     layers = pair("RGATConv", 4, 3, RELATIONS, heads=2, device=backend.device)
     assert_same(layers, x, x, *edges(7, 5, backend.device), size=(7, 5))
 
 
+@quickly
 @pytest.mark.parametrize("mechanism", ["across-relation", "within-relation"])
 def test_rgat_drops_weights_after_returning_them(backend, mechanism):
     options = {"dropout": 0.5, "attention_mechanism": mechanism, "bias": False}
@@ -122,6 +131,7 @@ def test_rgat_drops_weights_after_returning_them(backend, mechanism):
         torch.testing.assert_close(dropped[kept], 2 * whole[kept])
 
 
+@quickly
 @pytest.mark.parametrize("name", ["FastRGCNConv", "RGATConv"])
 def test_types_in_a_sparse_matrix(backend, name):
     index = torch.ones(6, 6).triu().nonzero().T.to(backend.device)
@@ -141,6 +151,7 @@ def hetero_inputs(kinds, widths, device="cpu"):
     return x, {kind: edges(SIZES[kind[0]], SIZES[kind[2]], device, 9)[0] for kind in kinds}
 
 
+@quickly
 @pytest.mark.parametrize("present", [[0, 1, 2, 3], [0, 2], [3]], ids=str)
 def test_hgt(backend, present):
     """The features come in another order than the metadata's, and `venue` receives nothing."""
@@ -151,6 +162,7 @@ def test_hgt(backend, present):
     assert list(layers[1](x, index)) == list(layers[0](x, index)) == ["author", "paper"]
 
 
+@quickly
 def test_hgt_with_lazy_widths_and_sparse_matrices(backend):
     x, index = hetero_inputs(METADATA[1], {"author": 6, "paper": 2, "venue": 3}, backend.device)
     for kind in METADATA[1][:2]:
@@ -161,6 +173,23 @@ def test_hgt_with_lazy_widths_and_sparse_matrices(backend):
     stock = copy.deepcopy(ours)
     stock.__class__ = pyg.HGTConv
     assert_same([stock, ours], x.values(), x, index)
+
+
+@on("triton")
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda backend: test_rgcn(backend, "RGCNConv", RGCN_OPTIONS[1], False),
+        lambda backend: test_rgcn(backend, "RGCNConv", RGCN_OPTIONS[3], True),
+        lambda backend: test_rgcn_on_node_ids(backend, "RGCNConv", {}, "none"),
+        lambda backend: test_rgcn_on_node_ids(backend, "RGCNConv", RGCN_OPTIONS[2], "pair"),
+        lambda backend: test_rgat(backend, RGAT_OPTIONS[2], None),
+        lambda backend: test_rgat(backend, RGAT_OPTIONS[4], False),
+    ],
+    ids=["sum", "blocks", "table", "bases", "rgat-blocks", "within-relation"],
+)
+def test_options_that_reach_other_triton_code(backend, check):
+    check(backend)
 
 
 @pytest.mark.parametrize(
