@@ -6,6 +6,7 @@ import math
 import os
 import pickle
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -20,7 +21,6 @@ import torch
 from example_runs import EXAMPLES, RECALL, SMALL, interrupt, offline_in_scratch_folder, run  # noqa: F401
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import GatedGraphConv
-from torch_geometric.utils import add_self_loops
 
 import resrgat_fast as rf
 
@@ -225,12 +225,21 @@ def test_ggnn_with_one_relation_is_pygs():
     torch.testing.assert_close(ours(x, edge_index, edge_index[0] * 0), theirs(x, edge_index))
 
 
-def test_rgat_is_pygs():
-    layer = baselines.RGAT(6, heads=2, num_relations=3)
-    torch.nn.init.normal_(layer.conv.bias)
-    x, edge_index, edge_type = torch.randn(5, 6), torch.randint(5, (2, 12)), torch.randint(3, (12,))
-    theirs = layer.conv(x, *add_self_loops(edge_index, edge_type, 3, 5)).relu()
-    torch.testing.assert_close(layer(x, edge_index, edge_type), theirs)
+@pytest.mark.parametrize(
+    ("model", "unbroken"),
+    [
+        ("rgcn", [4.266535, 4.162812]),
+        ("rgat", [4.18294, 4.142965]),
+        ("gatedgcn", [4.22862, 3.96012]),
+    ],
+)
+def test_a_run_on_pygs_layers_goes_on_with_the_drop_ins(model, unbroken):
+    shutil.copytree(Path(__file__).parent / "fixtures/runs_of_baselines", "runs")
+    stored = torch.load(f"runs/recall-N3-{model}-L2-seed0/checkpoint.pt")["history"]
+    options = f"{RECALL} --width 4 --schedule constant --lr 0.01 --epochs 2 --resume"
+    results = run(conditional_recall, f"{options} --model {model}")
+    assert results["history"][:1] == stored
+    assert [epoch["loss"] for epoch in results["history"]] == pytest.approx(unbroken, rel=1e-5)
 
 
 # Molecules and Cora

@@ -1,7 +1,7 @@
 """One step of each network that the ResRGAT paper compares with.
 
-All have the form `layer(x, edge_index, edge_type)`. They are built from PyG's layers, so details
-differ from the paper's DGL versions.
+All have the form `layer(x, edge_index, edge_type)`. They are built from the drop-ins for PyG's
+layers, so details differ from the paper's DGL versions.
 """
 
 from typing import cast
@@ -9,7 +9,6 @@ from typing import cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch_geometric.nn import ResGatedGraphConv, RGATConv, RGCNConv
 from torch_geometric.utils import add_self_loops, scatter
 
 import resrgat_fast as rf
@@ -18,7 +17,7 @@ import resrgat_fast as rf
 class RGCN(nn.Module):
     def __init__(self, width: int, heads: int, num_relations: int) -> None:
         super().__init__()
-        self.conv = RGCNConv(width, width, num_relations)
+        self.conv = rf.RGCNConv(width, width, num_relations)
 
     def forward(self, x: Tensor, edge_index: Tensor, edge_type: Tensor) -> Tensor:
         return F.relu(self.conv(x, edge_index, edge_type))
@@ -29,7 +28,9 @@ class GGNN(nn.Module):
 
     def __init__(self, width: int, heads: int, num_relations: int) -> None:
         super().__init__()
-        self.conv = RGCNConv(width, width, num_relations, aggr="add", root_weight=False, bias=False)
+        self.conv = rf.RGCNConv(
+            width, width, num_relations, aggr="add", root_weight=False, bias=False
+        )
         self.gru = nn.GRUCell(width, width)
 
     def forward(self, x: Tensor, edge_index: Tensor, edge_type: Tensor) -> Tensor:
@@ -37,29 +38,20 @@ class GGNN(nn.Module):
 
 
 class RGAT(nn.Module):
-    """PyG's RGATConv, with products on the nodes: its own `forward` copies a matrix per edge."""
-
     def __init__(self, width: int, heads: int, num_relations: int) -> None:
         super().__init__()
         self.self_type = num_relations
-        self.conv = RGATConv(width, width // heads, num_relations + 1, heads=heads)
+        self.conv = rf.RGATConv(width, width // heads, num_relations + 1, heads=heads)
 
     def forward(self, x: Tensor, edge_index: Tensor, edge_type: Tensor) -> Tensor:
-        conv = self.conv
-        edges, edge_type = add_self_loops(edge_index, edge_type, self.self_type, len(x))
-        by_relation = (x @ conv.weight).flatten(0, 1)
-        source, target = (by_relation.index_select(0, end) for end in edges + edge_type * len(x))
-        score = F.leaky_relu(target @ conv.q + source @ conv.k, conv.negative_slope)
-        alpha = rf.segment_softmax(score, edges[1], num_nodes=len(x))
-        message = alpha.unsqueeze(2) * source.unflatten(1, (conv.heads, -1))
-        return F.relu(scatter(message.flatten(1), edges[1], dim_size=len(x)) + conv.bias)
+        return F.relu(self.conv(x, *add_self_loops(edge_index, edge_type, self.self_type, len(x))))
 
 
 class GatedGCN(nn.Module):
     def __init__(self, width: int, heads: int, num_relations: int) -> None:
         super().__init__()
         self.relations = nn.Embedding(num_relations, width)
-        self.conv = ResGatedGraphConv(width, width, edge_dim=width)
+        self.conv = rf.ResGatedGraphConv(width, width, edge_dim=width)
         self.norm = nn.BatchNorm1d(width)
 
     def forward(self, x: Tensor, edge_index: Tensor, edge_type: Tensor) -> Tensor:

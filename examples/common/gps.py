@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch_geometric.data import Batch, Data
-from torch_geometric.nn import GINEConv, GPSConv
+from torch_geometric.nn import GPSConv
 
 import resrgat_fast as rf
 from common.embedding import FeatureEmbedding
@@ -37,8 +37,8 @@ def walk_encoder(width: int) -> nn.Module:
     return nn.Sequential(nn.BatchNorm1d(WALK_LENGTH), nn.Linear(WALK_LENGTH, width))
 
 
-def gine(width: int) -> GINEConv:
-    return GINEConv(nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)))
+def gine(width: int) -> rf.GINEConv:
+    return rf.GINEConv(nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)))
 
 
 def add_admpe(conv: nn.Module, num_relations: int, args: Namespace) -> nn.Module:
