@@ -2,6 +2,7 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,21 +36,25 @@ def add_data_options(parser: ArgumentParser) -> None:
     add("--root", type=Path, default=Path("data"), help="where PyG and OGB keep their downloads")
 
 
-def _read_archive(path: Path) -> dict[str, Tensor]:
+def read_arrays(path: Path, *required: str) -> dict[str, Tensor]:
     if not path.is_file():
         raise SystemExit(f"--data must be a folder with {path.name}, but {path} does not exist")
     with np.load(path) as archive:
-        missing = {"x", "y", "edge_index", "edge_type", "node_ptr", "edge_ptr", *SPLITS}
-        missing -= set(archive)
-        if missing:
+        if missing := {"edge_index", "edge_type", "node_ptr", *required} - set(archive):
             raise SystemExit(f"{path} lacks the arrays {', '.join(sorted(missing))}")
         arrays = {name: torch.from_numpy(array) for name, array in archive.items()}
-    listed = torch.cat([arrays[split].long().unique() for split in SPLITS]) % len(arrays["y"])
+    # Archives use narrow integers, which would overflow when graphs are batched.
+    return {name: a.float() if a.is_floating_point() else a.long() for name, a in arrays.items()}
+
+
+def read_labelled(path: Path, required: Sequence[str] = ("x", "edge_ptr")) -> dict[str, Tensor]:
+    """An archive with targets, and their splits."""
+    arrays = read_arrays(path, "y", *SPLITS, *required)
+    listed = torch.cat([arrays[split].unique() for split in SPLITS]) % len(arrays["y"])
     indices, counts = listed.unique(return_counts=True)
     if repeated := indices[counts > 1].tolist():
         raise SystemExit(f"{path} has the index {repeated[0]} in two of train, valid and test")
-    # Archives use narrow integers, which would overflow when graphs are batched.
-    return {name: a.float() if a.is_floating_point() else a.long() for name, a in arrays.items()}
+    return arrays
 
 
 def molecule(x: Tensor, edge_index: Tensor, edge_attr: Tensor, y: Tensor) -> Data:
@@ -58,7 +63,7 @@ def molecule(x: Tensor, edge_index: Tensor, edge_attr: Tensor, y: Tensor) -> Dat
 
 
 def _archived_molecules(path: Path) -> Splits:
-    arrays = _read_archive(path)
+    arrays = read_labelled(path)
     nodes, edges = (arrays[name].diff().tolist() for name in ("node_ptr", "edge_ptr"))
     graphs = list(
         map(
@@ -111,7 +116,7 @@ def load_molhiv(args: Namespace) -> Molecules:
 def load_cora(args: Namespace) -> list[Data]:
     """The graph once for each split, with the labels of the other splits hidden."""
     if args.data:
-        arrays = _read_archive(args.data / "cora.npz")
+        arrays = read_labelled(args.data / "cora.npz")
         graph = Data(arrays["x"].float(), arrays["edge_index"], y=arrays["y"])
         splits = [arrays[split] for split in SPLITS]
     else:
