@@ -1,6 +1,8 @@
 """The benchmark runs every suite on small graphs, and times nothing that is wrong."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,6 +31,13 @@ def test_every_suite_runs_and_agrees(tmp_path):
             assert ours["difference"] is not None
             assert result["speedups"]
     assert (tmp_path / "speedups.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_no_file_needs_the_checkouts_name():
+    """Installed, the folder is `resrgat_fast.bench` alone."""
+    files = list(Path(rf.__file__).parent.glob("bench/**/*.py"))
+    absolute = re.compile(r"^\s*(from|import) bench\b", re.MULTILINE)
+    assert files and [file.name for file in files if absolute.search(file.read_text())] == []
 
 
 def test_cases_and_contenders_can_be_selected(tmp_path):
