@@ -285,7 +285,7 @@ class _Plan(NamedTuple):
 def _plan(
     width: int,
     edge_dim: int,
-    strides: tuple[int, int],
+    strides: tuple[int, ...],
     typed: bool,
     by_row: bool,
     normed: bool,
@@ -312,7 +312,9 @@ def _plan(
 
     def launch(kernel: Any, columns: int, matrices: dict[str, int | Columns]) -> Launch:
         tiled = constants | {"columns": block(width, columns, 16)}
-        return Launch(kernel, inputs | matrices, ["seed"], ["depth"], tiled, num_stages=1, **options())
+        return Launch(
+            kernel, inputs | matrices, ["seed"], ["depth"], tiled, num_stages=1, **options()
+        )
 
     in_place, outputs = width <= most, {"out": width, "vectors": edge_dim, "active": width}
     forward = launch(_edgewise_mlp, most if in_place else most // 2, {**outputs})
@@ -357,7 +359,9 @@ def forward(inputs: EdgewiseMlp, out: Tensor | None, vectors: Tensor | None) -> 
     if out is not None and not found.in_place:
         active = inputs.factor().new_empty(out.shape)
     matrices, programs = (*inputs[:10], out, vectors, active), cdiv(num_lines(view), _EDGES)
-    found.forward(programs, 1, matrices, (inputs.seed,), (inputs.edge_weight.shape[0],), inputs.graph, view)
+    found.forward(
+        programs, 1, matrices, (inputs.seed,), (inputs.edge_weight.shape[0],), inputs.graph, view
+    )
 
 
 def backward(

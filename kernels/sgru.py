@@ -144,6 +144,8 @@ def backward(inputs: Sgru, kept: tuple[Tensor, ...], grad: Tensor, into: Gradien
     (reset, logits), (d_reset, d_logits) = (
         tensor.split_with_sizes((2 * width, 2 * width), 1) for tensor in (gates, d_gates)
     )
+    first: Gradients
+    second: Gradients
     first, second = (
         {name: torch.empty_like(getattr(inputs, name)) for name in into.keys() & {"input", "state"}}
         for _ in range(2)
@@ -155,10 +157,8 @@ def backward(inputs: Sgru, kept: tuple[Tensor, ...], grad: Tensor, into: Gradien
         if into.get(name) is not None:
             torch.mm(d_out.T, x, out=d_weights[lines])
 
-    mixing, from_mix = (
-        GatedMix(inputs.input, inputs.state, logits, update),
-        first | {"gates": d_logits, "update": d_update},
-    )
+    mixing = GatedMix(inputs.input, inputs.state, logits, update)
+    from_mix = first | {"gates": d_logits, "update": d_update}
     mix(mixing, None, grad, from_mix, Shares(shares, *found.mix))
     through_product(d_update, gated, slice(four, None), "update_weight")
     norm, from_norm = inputs.update_norm(reset), second | {"gates": d_reset}

@@ -236,15 +236,8 @@ def _norm_plan(
         matrices |= dict.fromkeys(("earlier_input", "earlier_state", "d_input", "d_state"), width)
         matrices |= {"d_gates": gates, "of_norm": shares[0], "of_gates": shares[1]}
     constants = {"mask": mask_of(dropout, stream), "lines": lines, "columns": columns}
-    kernel = _gated_norm_backward if shares else _gated_norm
-    return Launch(
-        kernel,
-        matrices,
-        ["seed"],
-        ["size", "steps"],
-        constants,
-        **options(block(columns // 128, 16, 8)),
-    ), lines
+    kernel, warps = _gated_norm_backward if shares else _gated_norm, block(columns // 128, 16, 8)
+    return Launch(kernel, matrices, ["seed"], ["size", "steps"], constants, **options(warps)), lines
 
 
 def _norm(inputs: GatedNorm, shares: Shares | None, *others: Tensor | None) -> None:

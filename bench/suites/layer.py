@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -147,8 +146,8 @@ def per_edge(load: Loader, name: str) -> Iterator[Case]:
 
     def ours(form: str) -> Contender:
         conv, edge_attr = _per_edge(work, forms[form])
-        forward = functools.partial(conv, x, work.graph, edge_attr=edge_attr)
-        return Contender(OURS, form, forward, _leaves(conv, x), results=None)
+        leaves = _leaves(conv, x)
+        return Contender(OURS, form, lambda: conv(x, work.graph, None, edge_attr), leaves, None)
 
     def figures(timings: list[Timing]) -> dict[str, float]:
         found, tensor_mb = {}, work.num_edges * work.width * x.itemsize / MB

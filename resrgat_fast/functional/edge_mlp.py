@@ -129,4 +129,4 @@ def messages_by_edge(
     hidden = projected, folded.node_weight if input_dropout else None, folded.edge_hidden
     options = view, first[2] is not None, input_dropout, dropout, return_vectors
     tensors = x, *hidden, folded.bias, *second, *vectors, graph.buffer, seed
-    return edgewise_mlp(EdgewiseMlp(*tensors, *options))  # type: ignore[call-arg]
+    return edgewise_mlp(EdgewiseMlp._make((*tensors, *options)))

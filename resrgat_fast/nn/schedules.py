@@ -75,7 +75,7 @@ def aggregate(
         own = *tensors, graph.buffer, seed, by_edge, heads, call.input_dropout, *options
         return edgewise_resrgat(EdgewiseResRgat._make(own), call.backend)[0], None
     tensors = *first, call.table, call.self_vector, *call.b, call.value[0], graph.buffer, seed
-    inputs = ResRgat(*tensors, view.reading(PER_ROW, *selves), heads, *options)  # type: ignore[call-arg]
+    inputs = ResRgat._make((*tensors, view.reading(PER_ROW, *selves), heads, *options))
     if paired or repeated or weighs:
         return by_steps(call, inputs, targets if paired else None, weighs)
     return resrgat(inputs, call.backend)[0], None
@@ -135,7 +135,7 @@ def _edgewise_mlp(call: Call, on: Pass) -> tuple[Tensor, Tensor | None]:
     """The messages, and the edges' vectors if attention can take them as they are."""
     weights = (*call.a, *call.norm), call.b, (call.table, call.edge_attr, call.self_vector)
     lists = call.conv.edge_in_key and call.reads("key")
-    options = call.dtype, on.seed, call.input_dropout, call.dropout, lists
+    options: Any = call.dtype, on.seed, call.input_dropout, call.dropout, lists
     found = messages_by_edge(on.x, *weights, on.graph, on.view, *options)
     return found[0], found[1] if lists else None
 
