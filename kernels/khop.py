@@ -1,5 +1,7 @@
 """k-hop propagation, over the lists of a hop index or from its counts."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -22,34 +24,40 @@ from .tiles import (
     program_lines,
     store,
     tile_lines,
+    warp_lines,
     zeros,
 )
 
-_DEPTH = 8  # pairs of a list that are read in one step
-_STRETCH = 8
+_DEPTH = 4  # pairs of a list that are read in one step
+_STRETCH = 2
 _COLUMNS = 128
 _PROGRAMS = 2048  # enough to fill a GPU; bounds the partial sums
 _LISTS = ("ptr", "node", "distance")  # one direction of `Hops`
 
 
 @triton.jit
+def _pair(op: tl.tuple, span: Span, step: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Its distance, and its origin's first row and number of rows."""
+    live, ptr = step < span.length, op.graph.source_row_ptr
+    origin = tl.load(op.node + span.start + step, live, 0)
+    first = tl.load(ptr + origin, live, 0)
+    distance = tl.load(op.distance + span.start + step, live, 0).to(tl.int32)
+    return distance, first, tl.load(ptr + origin + 1, live, 0) - first
+
+
+@triton.jit
 def _spread(op: tl.tuple) -> None:
     """`out[i] = sum of weight[type(row), distance] * value[row]`, over the rows of i's origins."""
-    graph, depth = op.graph, tl.arange(0, op.depth)[None, :, None]
-    column = program_columns(op.columns)[None, None, :]
-    span = own_span(op, op.ptr, program_lines(op.lines)[:, None, None])
-    terms = zeros((op.lines, op.depth, op.columns), op.value)
-    for step in range(0, tl.max(span.length), op.depth):
-        live = step + depth < span.length
-        origin = lookup(op.node, span.start + step + depth, live)
-        distance = lookup(op.distance, span.start + step + depth, live)
-        first = lookup(graph.source_row_ptr, origin, live)
-        rows = (lookup(graph.source_row_ptr, origin + 1, live) - first).to(tl.int32)
+    graph, column = op.graph, program_columns(op.columns)[None, :]
+    span = own_span(op, op.ptr, program_lines(op.lines)[:, None])
+    total, pair = zeros((op.lines, op.columns), op.value), _pair(op, span, 0)
+    for step in range(tl.max(span.length)):
+        (distance, first, rows), pair = pair, _pair(op, span, step + 1)
         for rank in range(tl.max(rows)):
             row, found = first + rank, rank < rows
-            share = load(op.weight, lookup(graph.type_of_row, row, found), distance, found)
-            terms += share * load(op.value, row, column, found)
-    finish_sum(op, op.out, 0, span, column, True, tl.sum(terms, 1, keep_dims=True))
+            share = load(op.weight, tl.load(graph.type_of_row + row, found, 0), distance, found)
+            total += share * load(op.value, row, column, found)
+    finish_sum(op, op.out, 0, span, column, True, total)
 
 
 @triton.jit
@@ -79,8 +87,9 @@ def _collect(op: tl.tuple) -> None:
         terms = zeros((op.lines, op.depth, op.columns), op.grad)
         for step in range(0, tl.max(span.length), op.depth):
             live = step + depth < span.length
-            distance = lookup(op.distance, start + step + depth, live)
-            arriving = load(op.grad, lookup(op.node, start + step + depth, live), column, live)
+            distance = tl.load(op.distance + start + step + depth, live, 0).to(tl.int32)
+            receiver = tl.load(op.node + start + step + depth, live, 0)
+            arriving = load(op.grad, receiver, column, live)
             terms += load(op.weight, row_type, distance, live) * arriving
             product = tl.sum(arriving * value, 2, keep_dims=True)
             by_hop += tl.where(live & (distance == hop), product, 0.0)
@@ -89,23 +98,24 @@ def _collect(op: tl.tuple) -> None:
 
 
 @plan
-def _plan(width: int, max_hops: int, dtype: torch.dtype) -> tuple[Walk, Walk]:
+def _plan(width: int, max_hops: int) -> tuple[Walk, Walk]:
     columns, hops = block(width, _COLUMNS), block(max_hops)
     inputs = {"value": width, "weight": max_hops}
     constants = {"depth": _DEPTH, "columns": columns, "hops": hops}
-    tile = tile_lines(_DEPTH * columns, dtype), cdiv(width, columns)
-    spread = Walk(_spread, *tile, {**inputs, "out": width, "scratch": width}, _LISTS, (), constants)
+    tile = warp_lines(columns), cdiv(width, columns)
+    names: Any = {**inputs, "out": width, "scratch": width}, _LISTS, (), constants
+    spread = Walk(_spread, *tile, *names, **options(1))
     outputs = {"grad": width, "d_value": width, "by_hop": max_hops, "scratch": width + max_hops}
-    lines, ids = tile_lines(_DEPTH * max(columns, hops), dtype), (*_LISTS, "walk_ptr")
+    lines, ids = warp_lines(_DEPTH * max(columns, hops)), (*_LISTS, "walk_ptr")
     names = {**inputs, **outputs}, ids, ["nodes"], constants
-    return spread, Walk(_collect, lines, 1, *names, **options())  # type: ignore[arg-type]
+    return spread, Walk(_collect, lines, 1, *names, **options(1))
 
 
 def forward(inputs: KHop, out: Tensor) -> None:
     values, weight, ptr, node, distance, graph, view, max_hops, longest = inputs
     (nodes, width), division = out.shape, split(node.shape[1], longest, _STRETCH)
     matrices = values, weight, out, scratch_for(division[1], width, out)
-    spread, _ = _plan(width, max_hops, out.dtype)
+    spread, _ = _plan(width, max_hops)
     spread(nodes, division, matrices, (ptr[0], node[0], distance[0]), (), graph, view)
 
 
@@ -133,7 +143,7 @@ def backward(inputs: KHop, grad: Tensor, into: Gradients) -> None:
     scratch = scratch_for(division[1], width + max_hops, grad)
     matrices = values, weight, grad, into.get("values"), by_hop, scratch
     ids = ptr[-1], node[-1], distance[-1], walk_ptr
-    _, collect = _plan(width, max_hops, grad.dtype)
+    _, collect = _plan(width, max_hops)
     collect(rows, division, matrices, ids, (view.num_sources,), graph, view)
     if by_hop is not None and d_weight is not None:
         types = part(graph, view, "type_ptr"), part(graph, view, "rows_by_type")

@@ -314,7 +314,7 @@ def _is_product_faster(inputs: Attention) -> bool:
     # For each column, in units of a multiply-add. With tensor cores the product waits for memory.
     gather = GATHERED_BYTE * dtype.itemsize * inputs.heads * (view.num_edges + view.num_self)
     product = 128 if dtype.itemsize == 2 else min(width, 96) if allows_tf32() else width
-    return gather > product * (lines + 4096)  # the launch costs as much as those lines
+    return gather > product * lines + 2**26 // width  # and its launch
 
 
 def _over_lines(

@@ -32,6 +32,11 @@ def tile_lines(elements: int, dtype: torch.dtype) -> int:
     return max(1, min(MOST_LINES, tile_size(dtype) // elements))
 
 
+def warp_lines(elements: int) -> int:
+    """The same for a program of one warp, which needs no barrier: four elements to a thread."""
+    return max(1, min(32, 128 // elements))
+
+
 def warps(elements: int, dtype: torch.dtype) -> int:
     """More than four only where a single line overflows the tile."""
     return block(4 * elements // tile_size(dtype), 16, 4)

@@ -323,7 +323,6 @@ def test_fold(backend, width, edge_dim, relations, norm, edge_in_key, selves, dt
         weight_key=random(width, columns if edge_in_key else width, dtype=dtype),
         vectors=random(relations, edge_dim, dtype=dtype),
         self_vector=random(edge_dim, dtype=dtype) if selves else None,
-        per_edge=False,
         dtype=dtype,
     )
     compare(fold, inputs, backend)
