@@ -164,4 +164,5 @@ def attention_by_line(op: tl.tuple) -> None:
     _finish(op, op.d_key, 0, span, of_key, d_key)
     _finish(op, op.d_value, 1, span, of_value, d_value)
     _finish(op, op.to_residual, 1, span, of_key, d_residual)  # no variant has both
-    _finish(op, op.to_table, 2, span, of_table, d_table)
+    if tl.max(count) > 0:  # no sum reads the terms of a padding row
+        _finish(op, op.to_table, 2, span, of_table, d_table)

@@ -89,18 +89,20 @@ def _hidden(op: tl.tuple, line: _Lines, rstd: tl.tensor, column: tl.tensor) -> t
 def _edge_mlp(op: tl.tuple) -> None:
     """`m = x[u] + W_B z + b_B`, where `z = celu(h + b)` and `h = rstd * (P[u] + T[r])`."""
     place, column = program_lines(op.lines)[:, None], program_columns(op.columns)[None, :]
-    line, total = _find_lines(op, place), zeros((op.lines, op.columns), op.x)
+    line, exists = _find_lines(op, place), place < op.graph.num_rows + op.graph.num_self
     if tl.program_id(0) * op.lines < _in_use(op)[1]:
-        rstd = _norm(op, line)[2]
+        rstd, total = _norm(op, line)[2], zeros((op.lines, op.columns), op.x)
         for first in range(0, op.x.width, op.inner):
             inner = first + tl.arange(0, op.inner)
             _, active, _ = _hidden(op, line, rstd, inner[None, :])
             weight = load(op.weight_b, column, inner[:, None], column < op.x.width)
             total = add_product(total, active.to(op.factors), weight.to(op.factors), op.precision)
-    total += load(op.bias_b, 0, column, True)
-    if op.residual:
-        total += load(op.x, line.source, column, line.live)
-    store(op.out, line.id, column, place < op.graph.num_rows + op.graph.num_self, total)
+        total += load(op.bias_b, 0, column, True)
+        if op.residual:
+            total += load(op.x, line.source, column, line.live)
+        store(op.out, line.id, column, exists, total)
+    else:
+        store(op.out, line.id, column, exists, zeros((op.lines, op.columns), op.x))
 
 
 @triton.jit

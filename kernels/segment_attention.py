@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.layout import PER_EDGE, PER_ROW, Gradients
+from ..core.layout import PER_EDGE, PER_ROW, Gradients, View
 from ..core.precision import accumulator, cast, linear_into, product_into, sum_into
 from ..reference.dropout import ATTENTION_STREAM, MESSAGE_STREAM
 from ..reference.segment_attention import ADDITIVE, PROJECTED, Attention
@@ -16,7 +16,7 @@ from .edges import reading
 from .head_products import batch_product_into, by_head, to_part, weight_by_head
 from .launch import Columns, Tensors, plan
 from .message_sums import NO_SUM, Layout, MessageSums, own_lines
-from .segments import Walk, scratch_for, split
+from .segments import Split, Walk, scratch_for, split
 from .slices import Tiling, tiling
 from .tiles import allows_tf32, cdiv, options
 
@@ -217,9 +217,17 @@ def _is_sliced(inputs: Attention) -> bool:
     return table or inputs.score != PROJECTED
 
 
+def _split(view: View, longest: int, stretch: int = 1) -> Split:
+    """In a sparse graph hubs are few, so their launch takes as long as one piece: halve that."""
+    piece, pieces = split(view.num_edges, longest, stretch)
+    if pieces and piece > 1 and view.num_edges < 8 * view.num_targets:
+        return piece // 2, 2 * pieces
+    return piece, pieces
+
+
 def _over_targets(call: _Call, walk: _Walk, inputs: Attention, rest: Tensors) -> None:
     view, table = inputs.view, inputs.edge_key
-    division = split(view.num_edges, view.max_in_degree, call.plan.stretch)
+    division = _split(view, view.max_in_degree, call.plan.stretch)
     scratch = scratch_for(division[1] * inputs.heads, walk.scratch, inputs.key)
     matrices = *call.edges, inputs.query if _is_sliced(inputs) else None, *call.parts, *rest
     others = (inputs.seed,), (0 if table is None else table.shape[0] - 1,), inputs.graph, view
@@ -350,7 +358,7 @@ def _over_lines(
             own_table,
             d_key if joint else d_value,
         )
-    division, sizes = split(view.num_edges, longest), (listed, first_self, own, view.num_targets)
+    division, sizes = _split(view, longest), (listed, first_self, own, view.num_targets)
     matrices = *call.edges, inputs.query, *call.parts, *found, *results
     matrices += (scratch_for(division[1], walk.scratch, terms),)
     walk.launch(lines, division, matrices, (inputs.seed,), sizes, graph, view)
