@@ -108,7 +108,10 @@ class GraphMixer(nn.Module):
         self.embed_patch_walks = nn.Linear(WALK_LENGTH, args.width)
         self.layers = nn.ModuleList(PatchLayer(bond_sizes[0], args) for _ in range(args.layers))
         blocks = (MixerBlock(args) for _ in range(args.layers))
-        self.mixer = nn.Sequential(*blocks, nn.LayerNorm(args.width))
+        self.sums = args.pool == "sum"  # a last norm would undo what a sum knows of sizes
+        self.mixer = nn.Sequential(
+            *blocks, nn.Identity() if self.sums else nn.LayerNorm(args.width)
+        )
         self.head = readout_mlp(args.width)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -118,9 +121,13 @@ class GraphMixer(nn.Module):
         for layer in self.layers:
             copies = layer(copies, bonds, batch)
 
-        patches = scatter(copies, batch.copy_patch, 0, len(batch.patch_walks), "mean")
+        if self.sums:  # each atom counts once, however many patches hold it
+            copies = copies / batch.copy_node.bincount()[batch.copy_node].unsqueeze(1)
+        pool = "sum" if self.sums else "mean"
+        patches = scatter(copies, batch.copy_patch, 0, len(batch.patch_walks), pool)
         patches = patches + self.embed_patch_walks(batch.patch_walks)
         mixed = self.mixer(patches.unflatten(0, (batch.num_graphs, -1)))
         # A walk can stay on any patch that is not empty.
         filled = (batch.patch_walks[:, 0] > 0).view(batch.num_graphs, -1, 1)
-        return self.head((mixed * filled).sum(1) / filled.sum(1))
+        total = (mixed * filled).sum(1)
+        return self.head(total if self.sums else total / filled.sum(1))

@@ -15,7 +15,13 @@ CHECKPOINT, CURVE, MODEL, RESULTS = "checkpoint.pt", "curve.png", "model.pt", "r
 LEFT_OUT = "unreadable.csv"  # --check writes it too, so alone it is no run
 MAY_CHANGE_ON_RESUME = {"device", "epochs", "output", "results", "resume", "skip_odd_targets"}
 # What a checkpoint that does not list these options was trained with.
-IMPLIED_SETTINGS = {"muon": False, "reach_boost": 1.0, "huber_weight": 0.0, "positive": None}
+IMPLIED_SETTINGS = {
+    "pool": "mean",
+    "muon": False,
+    "reach_boost": 1.0,
+    "huber_weight": 0.0,
+    "positive": None,
+}
 
 
 class CannotResume(SystemExit):
