@@ -211,6 +211,13 @@ def test_rare_options_run_pygs_code(name, options, reason):
     torch.testing.assert_close(ours(x, rf.Graph(*graph, 7)), stock(x, *graph))
 
 
+def test_rgat_leaves_the_weights_of_a_small_graph_to_pyg():
+    layer, x = rf.RGATConv(32, 16, RELATIONS, heads=2), torch.randn(7, 32)
+    assert "faster" in layer.why_stock(x, *edges(7, 7), None, True)
+    assert layer.why_stock(x, *edges(7, 7), None, None) is None
+    assert layer.why_stock(x, *edges(7, 7, count=300), None, True) is None
+
+
 def test_hgt_keeps_pygs_result_for_edge_types_in_another_order():
     layers = pair("HGTConv", 6, 6, METADATA, heads=2)
     x, index = hetero_inputs(METADATA[1], dict.fromkeys(SIZES, 6))

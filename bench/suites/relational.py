@@ -6,7 +6,7 @@ PyG's layer competes where its memory allows. R-GCN also meets an expert's plain
 import copy
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
 import resrgat_fast as rf
+from resrgat_fast.nn.pyg_layers import DROP_INS
+from resrgat_fast.nn.pyg_layers.examples import Example
 
 from ..baselines import eager_and_compiled
 from ..measure import OURS, Case, Contender
@@ -100,6 +102,32 @@ def _hgt_case(name: str, work: Workload, relations: int) -> Case:
         contenders += eager_and_compiled("PyG", on(stock), (x,), _leaves(x, stock))
     sizes = work.sizes | {"edges": sum(index.shape[1] for index in edges.values())}
     return Case(name, work.name, sizes, contenders)
+
+
+def calls_to_estimate(work: Workload, x: Tensor, cases: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+    """For `gpu-static`: each name, our layer and its arguments, and the same of PyG's.
+
+    An estimate of PyG's needs only shapes, so its copies of the weights stay on the meta device.
+    """
+    for kind in DROP_INS.values():
+        example = Example(kind, work.width, work.heads, None, work.num_relations)
+        if not example.typed or (cases and kind.__name__ not in cases):
+            continue
+        ours = theirs = example.arguments(x, work.edge_index, work.edge_type, None)
+        if not example.takes_dictionaries:
+            ours = example.arguments(x, work.graph, None, None)
+        stock = example.stock()
+        if kind.stock is not pyg.RGCNConv:  # whose shapes follow from the types
+            stock, theirs = stock.to("meta"), _on_meta(theirs)
+        yield kind.__name__, (example.ours(), ours), (stock, theirs)
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _on_meta(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_on_meta, value))
+    return None if value is None else value.detach().to("meta").requires_grad_(value.requires_grad)
 
 
 def layers(load: Loader, name: str) -> Iterator[Case]:

@@ -8,7 +8,7 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.utils.sparse import set_sparse_value
 
-from ...backends import backend_of
+from ...backends import backend_of, is_free_to_choose
 from ...core.arguments import check_features
 from ...core.layout import PER_EDGE
 from ...core.precision import cast, without_autocast, working_dtype
@@ -30,10 +30,11 @@ from ..modules import read_linear
 from .attention import AttentionDropIn
 from .base import is_matrix, sides
 from .edges import count_nodes, is_adjacency
-from .paths import Reason
+from .paths import FASTER, Reason
 from .relational import RelationalDropIn, as_state, from_bases
 
 _MODS = ("additive", "scaled", "f-additive", "f-scaled")
+_FEW_WEIGHTS = 2**17, 2**24  # on a CPU, and on a GPU
 
 
 class RGATConv(RelationalDropIn, AttentionDropIn, pyg.RGATConv, stock=pyg.RGATConv):
@@ -50,6 +51,7 @@ class RGATConv(RelationalDropIn, AttentionDropIn, pyg.RGATConv, stock=pyg.RGATCo
         return {**super().example(width, heads, edge_dim, relations), "num_relations": relations}
 
     def why_stock(self, x: Any, edge_index: Any, *others: Any) -> Reason:
+        """The last of `others` may say that the caller wants the weights."""
         if self.attention_mode != "additive-self-attention":
             return "its attention is multiplicative"
         if self.mod in _MODS:
@@ -58,7 +60,23 @@ class RGATConv(RelationalDropIn, AttentionDropIn, pyg.RGATConv, stock=pyg.RGATCo
             return "x is not a dense matrix"
         if is_adjacency(edge_index) and edge_index.ndim != 2:
             return "the sparse matrix holds a vector for each edge"
+        in_steps = isinstance(x, (tuple, list)) or (
+            len(others) > 0 and isinstance(others[-1], bool)
+        )
+        if in_steps and is_free_to_choose() and self._copies_few_weights(sides(x)[1], edge_index):
+            return FASTER
         return super().why_stock(x, edge_index, *others)
+
+    def _copies_few_weights(self, target: Tensor, edges: Any) -> bool:
+        """Whether PyG's copy of a weight for each edge costs less than `_in_steps` does."""
+        if type(edges) is not Tensor or is_adjacency(edges) or self._is_within():
+            return False
+        width = self.heads * self.out_channels
+        copied = edges.numel() // 2 * self.in_channels * width // (self.num_blocks or 1)
+        return copied < _FEW_WEIGHTS[edges.is_cuda] + target.shape[0] * width
+
+    def _is_within(self) -> bool:
+        return self.attention_mechanism == "within-relation"
 
     def forward(
         self,
@@ -69,7 +87,7 @@ class RGATConv(RelationalDropIn, AttentionDropIn, pyg.RGATConv, stock=pyg.RGATCo
         size: Any = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
-        if self.falls_back(x, edge_index, edge_type, edge_attr):
+        if self.falls_back(x, edge_index, edge_type, edge_attr, return_attention_weights):
             others = edge_type, edge_attr, size, return_attention_weights
             return self.run_stock(x, edge_index, *others)
         (source, target), weighs = sides(x), isinstance(return_attention_weights, bool)
@@ -86,7 +104,7 @@ class RGATConv(RelationalDropIn, AttentionDropIn, pyg.RGATConv, stock=pyg.RGATCo
         tensors = source, weight, q, k, of_edge, bias if self.concat else None, graph.buffer, seed
         options = blocks, self.heads, float(self.negative_slope), dropout
         inputs = Rgat(*tensors, graph.view, *options, working_dtype(source, backend))
-        if weighs or paired or self.attention_mechanism == "within-relation":
+        if weighs or paired or self._is_within():
             out, alpha = self._in_steps(inputs, as_state(target, weight), graph)
         else:
             (out,) = rgat(inputs, backend)
@@ -125,7 +143,7 @@ class RGATConv(RelationalDropIn, AttentionDropIn, pyg.RGATConv, stock=pyg.RGATCo
         )
         logits = logits if inputs.edge_logits is None else logits + inputs.edge_logits
         logits, relations = F.leaky_relu(logits, inputs.slope), self.num_relations
-        if self.attention_mechanism == "within-relation":
+        if self._is_within():
             node, kind = nodes_and_types(graph.buffer, graph.view.reading(PER_EDGE))
             pairs = graph.num_targets * relations
             alpha = segment_softmax(logits, node * relations + kind, num_nodes=pairs)
