@@ -1,5 +1,7 @@
 """Sums by target of rectified or gated messages. Narrow edge features are widened in registers."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,8 +10,8 @@ from ..core.layout import Gradients
 from ..core.precision import cast, product_into
 from ..reference.aggregate import GatedSum, RectifiedSum
 from .aggregate import warp_tile
-from .launch import plan
-from .segments import Walk, finish_sum, own_span, scratch_for, split
+from .launch import Tensors, plan
+from .segments import Span, Walk, finish_sum, own_span, scratch_for, split
 from .tiles import cdiv, load, options, program_columns, program_lines, store, zeros
 
 DEPTH = 2  # edges whose loads are in flight together
@@ -21,7 +23,8 @@ def _read_map(op: tl.tuple, first: tl.constexpr, column: tl.tensor) -> tl.tuple:
     lines = ()
     if op.edge_map is not None:
         for feature in tl.static_range(op.edge.width):
-            lines += (load(op.edge_map, feature, column + first, column < op.src.width),)
+            line = load(op.edge_map, feature, column + first, column < op.src.width)
+            lines += (line,)  # type: ignore[assignment]
     return lines
 
 
@@ -45,6 +48,18 @@ def _add_edge(
 
 
 @triton.jit
+def _shared_terms(op: tl.tuple, span: Span, column: tl.tensor) -> tuple[Any, Any, tl.tensor]:
+    """What a segment's edges share: both halves of the map, and its gate's term or the bias."""
+    if op.gated:
+        shift = load(op.near, span.segment, column, span.live)
+    else:
+        shift = zeros((op.lines, op.columns), op.src)
+        if op.bias is not None:
+            shift += load(op.bias, 0, column, True)
+    return _read_map(op, op.first_value, column), _read_map(op, 0, column), shift
+
+
+@triton.jit
 def _sum_messages(op: tl.tuple) -> None:
     """With `v = src[j] + edge's part`: `out[i] = sum of relu(v + bias)`, or of `gate * v`.
 
@@ -53,11 +68,7 @@ def _sum_messages(op: tl.tuple) -> None:
     """
     graph, column = op.graph, program_columns(op.columns)[None, :]
     span = own_span(op, graph.target_ptr, program_lines(op.lines)[:, None])
-    value_map = _read_map(op, op.first_value, column)
-    if op.gated:
-        gate_map, near = _read_map(op, 0, column), load(op.near, span.segment, column, span.live)
-    elif op.bias is not None:
-        bias = load(op.bias, 0, column, True)
+    value_map, gate_map, shift = _shared_terms(op, span, column)
     total, slope = zeros((op.lines, op.columns), op.src), zeros((op.lines, op.columns), op.src)
     for first in range(0, tl.max(span.length), op.depth):
         for step in tl.static_range(op.depth):
@@ -66,10 +77,10 @@ def _sum_messages(op: tl.tuple) -> None:
             edge = tl.load(graph.edge_of_slot + slot, live, 0)
             value = load(op.src, source, column, live)
             if op.bias is not None:
-                value += bias
+                value += shift
             value = _add_edge(op, value, edge, op.first_value, column, live, value_map)
             if op.gated:
-                logit = near + load(op.far, source, column, live)
+                logit = shift + load(op.far, source, column, live)
                 gate = tl.sigmoid(_add_edge(op, logit, edge, 0, column, live, gate_map))
                 total += tl.where(live, gate * value, 0)
                 slope += tl.where(live, gate * (1 - gate) * value, 0)
@@ -87,28 +98,22 @@ def _message_gradients(op: tl.tuple) -> None:
     """
     graph, column = op.graph, program_columns(op.columns)[None, :]
     span = own_span(op, graph.source_ptr, program_lines(op.lines)[:, None])
-    value_map, own = (
-        _read_map(op, op.first_value, column),
-        load(op.src, span.segment, column, span.live),
-    )
-    if op.gated:
-        gate_map, near = _read_map(op, 0, column), load(op.near, span.segment, column, span.live)
-    elif op.bias is not None:
-        own += load(op.bias, 0, column, True)
+    value_map, gate_map, shift = _shared_terms(op, span, column)
+    own = load(op.src, span.segment, column, span.live)
+    if op.bias is not None:
+        own += shift
     values, logits = zeros((op.lines, op.columns), op.src), zeros((op.lines, op.columns), op.src)
     for first in range(0, tl.max(span.length), op.depth):
         for step in tl.static_range(op.depth):
             live, at = first + step < span.length, span.start + first + step
             target = tl.load(graph.target_by_source + at, live, 0)
             slot = tl.load(graph.slot_by_source + at, live, 0)
-            edge, inside = (
-                tl.load(graph.edge_of_slot + slot, live, 0),
-                live & (column < op.src.width),
-            )
+            edge = tl.load(graph.edge_of_slot + slot, live, 0)
+            inside = live & (column < op.src.width)
             value = _add_edge(op, own, edge, op.first_value, column, live, value_map)
             d_value = load(op.grad, target, column, live)
             if op.gated:
-                logit = near + load(op.far, target, column, live)
+                logit = shift + load(op.far, target, column, live)
                 gate = tl.sigmoid(_add_edge(op, logit, edge, 0, column, live, gate_map))
                 d_value = tl.where(live, d_value * gate, 0)
                 d_logit = tl.where(live, d_value * (1 - gate) * value, 0)
@@ -140,6 +145,7 @@ def _walk(
 ) -> None:
     """By target, or with `grad` by source. The `near` gate is the segment's own."""
     values, edge, view, by_target = inputs.values, inputs.edge, inputs.view, grad is None
+    others: Tensors
     if gated := isinstance(inputs, GatedSum):
         ends = inputs.target_gate, inputs.source_gate
         others = (*(ends if by_target else ends[::-1]), None)

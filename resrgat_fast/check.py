@@ -70,8 +70,8 @@ def _edge_mlp(index: rf.HopIndex, x: Tensor, gain: Tensor, shift: Tensor, *rest:
 
 def _aggregate(index: rf.HopIndex, values: Tensor, edge: Tensor, edge_map: Tensor) -> Tensor:
     """Each kind of message, with few edge features."""
-    few, gates = edge[:, : edge_map.shape[1]], {"source_gate": values, "target_gate": -values}
-    rectified_map = edge_map[: values.shape[1]]
+    few, rectified_map = edge[:, : edge_map.shape[1]], edge_map[: values.shape[1]]
+    gates: dict[str, Any] = {"source_gate": values, "target_gate": -values}
     sums = [
         rf.aggregate(values, index, edge_weight=edge[:, -1]),
         rf.aggregate(values, index, "rectified", edge_attr=few, edge_map=rectified_map),

@@ -13,6 +13,7 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 import resrgat_fast as rf
 from resrgat_fast.nn.pyg_layers import paths
+from resrgat_fast.nn.pyg_layers.examples import Example
 
 EDGES = 19
 
@@ -195,3 +196,15 @@ def test_rare_forms_take_pygs_path(backend, build, shape, others):
 def test_missing_or_unexpected_edge_data(backend, build, others, error):
     with pytest.raises(ValueError, match=error):
         build()(torch.randn(7, 4), edges(), *others)
+
+
+@pytest.mark.parametrize("name, narrow", [("SAGEConv", 2), ("GINConv", 2), ("GINEConv", 4)])
+def test_few_channels_on_raw_edges_are_left_to_pyg(name, narrow):
+    raw = torch.randint(50, (2, 2000))
+    graph = rf.Graph(raw, None, 50)
+    for width, form, path in (narrow, raw, paths.FASTER), (narrow, graph, None), (5, raw, None):
+        example = Example(getattr(rf, name), width, 1, None, 1)
+        layer, x, attr = example.ours(), torch.randn(50, width), torch.randn(2000, width)
+        with paths.recording() as taken:
+            layer(*example.arguments(x, form, None, attr))
+        assert taken[layer] == [path]

@@ -32,7 +32,8 @@ def backward(
     (scale,), (grad,), d_weight = kept, grads, into.get("weight")
     if d_weight is None or inputs.norm != SYMMETRIC:
         return by.aggregate.backward(inputs, scale, grad, into)
-    d_values = into["values"] if "values" in into else torch.empty_like(inputs.values)
+    if (d_values := into.get("values")) is None:
+        d_values = torch.empty_like(inputs.values)
     by.aggregate.backward(inputs, scale, grad, {**into, "values": d_values})
     terms = cast(forward(by, inputs)[0], scale.dtype).mul_(grad).addcmul_(inputs.values, d_values)
     slope = terms.sum(1, keepdim=True).mul_(scale[:, :1].square())

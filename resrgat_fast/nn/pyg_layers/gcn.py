@@ -27,12 +27,6 @@ class GCNConv(SummingDropIn, pyg.GCNConv, stock=pyg.GCNConv):
 
     edge_data = ("edge_weight",)
 
-    @classmethod
-    def example(
-        cls, width: int, heads: int, edge_dim: int | None, relations: int
-    ) -> dict[str, Any]:
-        return {"in_channels": width, "out_channels": width}
-
     def stock_is_faster(self, x: Any, edge_index: Any) -> bool:
         if self.normalize and getattr(self, GCN_CACHE) is None and is_adjacency(edge_index):
             return False  # PyG sorts the matrix to normalise it

@@ -27,7 +27,7 @@ class GINConv(SummingDropIn, pyg.GINConv, stock=pyg.GINConv):
     # propagate_type: (x: OptPairTensor)
 
     aggregations = SUM_OR_MEAN
-    few_edges = (1000, 100_000)
+    few_edges, few_channels = (1000, 100_000), 2
 
     @classmethod
     def example(

@@ -16,7 +16,7 @@ from ..modules import read_linear
 from .base import DropIn, sides
 from .gin import example_mlp, update
 from .paths import Reason
-from .summing import why_promoted
+from .summing import is_narrow, why_promoted
 
 
 class GINEConv(DropIn, pyg.GINEConv, stock=pyg.GINEConv):
@@ -32,6 +32,9 @@ class GINEConv(DropIn, pyg.GINEConv, stock=pyg.GINEConv):
         cls, width: int, heads: int, edge_dim: int | None, relations: int
     ) -> dict[str, Any]:
         return {"nn": example_mlp(width), "train_eps": True, "edge_dim": edge_dim}
+
+    def stock_is_faster(self, x: Any, edge_index: Any) -> bool:
+        return is_narrow(x, edge_index, 4) or super().stock_is_faster(x, edge_index)
 
     def why_stock(self, x: Any, edge_index: Any, *others: Any) -> Reason:
         if (reason := super().why_stock(x, edge_index)) is not None:
@@ -66,6 +69,6 @@ class GINEConv(DropIn, pyg.GINEConv, stock=pyg.GINEConv):
         if lin is None and autocasting(source.device):
             source = cast(source, torch.promote_types(source.dtype, edge.dtype))
         check_features("x", source, None, edge)
-        view = graph.view.reading(PER_SOURCE)
-        inputs = RectifiedSum(source, edge, *(weights or (None, None)), graph.buffer, view)
+        view, (edge_map, edge_bias) = graph.view.reading(PER_SOURCE), weights or (None, None)
+        inputs = RectifiedSum(source, edge, edge_map, edge_bias, graph.buffer, view)
         return update(self, sum_messages(inputs), target)

@@ -20,13 +20,7 @@ class SAGEConv(SummingDropIn, pyg.SAGEConv, stock=pyg.SAGEConv):
     # propagate_type: (x: OptPairTensor)
 
     aggregations = SUM_OR_MEAN
-    few_edges = (1000, 100_000)
-
-    @classmethod
-    def example(
-        cls, width: int, heads: int, edge_dim: int | None, relations: int
-    ) -> dict[str, Any]:
-        return {"in_channels": width, "out_channels": width}
+    few_edges, few_channels = (1000, 100_000), 2
 
     def forward(self, x: Any, edge_index: Any, size: Any = None) -> Tensor:
         if self.falls_back(x, edge_index):

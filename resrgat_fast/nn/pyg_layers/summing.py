@@ -1,6 +1,6 @@
 """What the layers share that sum, or average, a line for each source."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch_geometric.nn as pyg
@@ -12,7 +12,7 @@ from ...core.private import child, num_entries
 from ...graph import Graph
 from ...ops.aggregate import weighted_sum
 from ...reference.aggregate import MEAN, SUM, WeightedSum
-from .base import DropIn, sides
+from .base import DropIn, is_matrix, sides
 from .edges import is_adjacency
 from .paths import Reason, Removable
 
@@ -20,13 +20,21 @@ FEW_ENTRIES = 8000  # of a sparse matrix
 
 
 class SummingDropIn(DropIn):
-    edge_data: tuple[str, ...] = ()  # type: ignore[misc]
+    edge_data: ClassVar[tuple[str, ...]] = ()
     matrix_values = "edge_weight"
+    few_channels: ClassVar[int] = 0  # for `is_narrow`
+
+    @classmethod
+    def example(
+        cls, width: int, heads: int, edge_dim: int | None, relations: int
+    ) -> dict[str, Any]:
+        return {"in_channels": width, "out_channels": width}
 
     def stock_is_faster(self, x: Any, edge_index: Any) -> bool:
         """PyG's product with a sparse matrix needs no sort. Only its backward on a CPU is slow."""
         if not is_adjacency(edge_index):
-            return super().stock_is_faster(x, edge_index)
+            narrow = is_narrow(x, edge_index, self.few_channels)
+            return narrow or super().stock_is_faster(x, edge_index)
         if not (edge_index.is_cpu and torch.is_grad_enabled()):
             return True
         is_differentiated = edge_index.requires_grad or self.sums_learned(sides(x)[0])
@@ -40,6 +48,12 @@ class SummingDropIn(DropIn):
         norm = MEAN if type(child(self, "aggr_module")) is pyg.MeanAggregation else SUM
         view, weight = graph.view.reading(PER_SOURCE), None if weight is None else weight[:, None]
         return weighted_sum(WeightedSum(values, weight, graph.buffer, view, norm))[0]
+
+
+def is_narrow(x: Any, edge_index: Any, channels: int) -> bool:
+    """Whether raw edges carry so few channels that sorting them costs more than PyG's sum."""
+    source = sides(x)[0]
+    return type(edge_index) is Tensor and is_matrix(source) and source.shape[1] <= channels
 
 
 def why_promoted(name: str, tensor: object, x: Tensor) -> Reason:
