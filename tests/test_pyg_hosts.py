@@ -5,13 +5,14 @@ import copy
 import dense
 import pytest
 import torch
-from cases import RELATIONS, Trial, assert_close, each, random_edges
+from cases import PYG_LAYERS, RELATIONS, Trial, assert_close, each, on, random_edges
 from torch import nn
 from torch_geometric.explain import AttentionExplainer, Explainer, GNNExplainer
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 from torch_geometric.nn import GPSConv, HeteroConv, Sequential, to_hetero
 
 import resrgat_fast as rf
+from resrgat_fast.nn.pyg_layers.examples import Example, features_of
 
 RELATION_KEYS = [("user", "buys", "item"), ("item", "near", "item"), ("item", "suits", "user")]
 
@@ -144,3 +145,31 @@ def test_attention_explainer(typed, stack):
         x, edge_index, edge_type=edge_type
     )
     assert_close(found.edge_mask, dense.resrgat(model.layers[0], *typed)[1][:13].mean(1), 1e-5)
+
+
+@each(name for name in PYG_LAYERS if not name.endswith("RGCNConv"))
+def test_an_edge_mask_gets_pygs_gradient_in_a_drop_in(typed, name):
+    """PyG's own two R-GCN layers fail under a mask."""
+    example, (x, edge_index, edge_type) = Example(getattr(rf, name), 4, 2, 3, RELATIONS), typed
+    stock, grads = example.stock(), []
+    arguments = example.arguments(x, edge_index, edge_type, torch.randn(13, 3))
+    for layer in (stock, rf.accelerate(copy.deepcopy(stock))):
+        set_masks(layer, mask := torch.linspace(-1, 1, 13).requires_grad_(), edge_index)
+        grads += torch.autograd.grad(features_of(layer(*arguments)).square().sum(), mask)
+    assert grads[0].any()
+    assert_close(*grads, 1e-5)
+
+
+@on("cpu")
+@each(["SAGEConv", "GINConv", "ResGatedGraphConv"])
+def test_a_summing_drop_in_under_to_hetero(backend, hetero, name):
+    layer = Example(getattr(rf, name), 4, 1, None, 1).ours()
+    model = to_hetero(Model(layer), (["user", "item"], RELATION_KEYS))
+    assert_close(model(*hetero), rf.restore(copy.deepcopy(model))(*hetero), 1e-5)
+
+
+@on("cpu")
+def test_gine_inside_gps(backend, typed):
+    stock = GPSConv(4, Example(rf.GINEConv, 4, 1, None, 1).stock(), heads=2)
+    ours, edge_attr = rf.accelerate(copy.deepcopy(stock)), torch.randn(13, 4)
+    assert_close(*(model(*typed[:2], edge_attr=edge_attr) for model in (ours, stock)), 1e-5)

@@ -40,6 +40,9 @@ def features(work: Workload, example: Example) -> Tensor | None:
     """A few edge features are data. Many come from an encoder, and so need a gradient."""
     if example.attr_width is None:
         return None
+    if "edge_weight" in example.kind.edge_data:  # compiled, PyG takes any one of repeated loops
+        is_loop = work.edge_index[0] == work.edge_index[1]
+        return work.random(work.num_edges, NARROW).detach().masked_fill(is_loop[:, None], 0)
     return work.random(work.num_edges, example.attr_width).requires_grad_(
         example.edge_dim != NARROW
     )
