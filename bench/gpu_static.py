@@ -15,11 +15,8 @@ from typing import Any
 import torch
 
 import resrgat_fast as rf
-from resrgat_fast.nn.pyg_layers.examples import features_of
-from resrgat_fast.plain import PlainResRGAT
 
-from . import host_steps
-from .suites.pyg import examples, features
+from . import device_steps, host_steps
 from .workloads import Loader, Workload
 
 HOST = "Estimated host time, in microseconds, for four layers on a tiny graph"
@@ -38,34 +35,17 @@ def _host_rows(ptxsim: Any, cases: Sequence[str], rounds: int) -> Iterator[dict[
             yield {"case": name, **times, "stock / ours": stock.seconds / ours.seconds, **notes}
 
 
-def _layers(work: Workload, x: torch.Tensor, cases: Sequence[str]) -> Iterator[tuple[Any, ...]]:
-    """Each one's name, our layer and its arguments, and the same of the stock one."""
-    if not cases or "ResRGATConv" in cases:
-        conv = rf.ResRGATConv(work.width, work.heads, work.num_relations)
-        raw = x, work.edge_index, work.edge_type
-        yield "ResRGATConv", (conv, (x, work.graph)), (PlainResRGAT(conv), raw)
-    for name, example in examples(work):
-        if not cases or name in cases:
-            attr = features(work, example)
-            ours = raw = example.arguments(x, work.edge_index, work.edge_type, attr)
-            if not example.takes_dictionaries:
-                ours = example.arguments(x, work.graph, None, attr)
-            yield name, (example.ours(), ours), (example.stock(), raw)
-
-
 def _device_rows(ptxsim: Any, work: Workload, cases: Sequence[str]) -> Iterator[dict[str, Any]]:
-    x = work.random(work.num_nodes, work.width)
-
-    def estimate(layer: torch.nn.Module, args: Sequence[Any]) -> tuple[float, int]:
-        leaves = [x, *layer.parameters(), *(a for a in args[1:] if getattr(a, "requires_grad", 0))]
+    def estimate(step: device_steps.Step) -> tuple[float, int]:
         with ptxsim.device_steps() as steps:
-            torch.autograd.grad(features_of(layer(*args)), leaves, x.detach(), allow_unused=True)
+            step()
         return sum(step.seconds for step in steps) * 1e6, sum(s.name != "wait" for s in steps)
 
-    for name, our_call, stock_call in _layers(work, x, cases):
-        (ours, launches), (theirs, _) = estimate(*our_call), estimate(*stock_call)
-        times = {"ours": ours, "stock": theirs, "stock / ours": theirs / ours}
-        yield {"case": name, "workload": work.name, **times, "our launches": launches}
+    for name, make in device_steps.cases(work).items():
+        if not cases or name in cases:
+            (ours, launches), (theirs, _) = map(estimate, make())
+            times = {"ours": ours, "stock": theirs, "stock / ours": theirs / ours}
+            yield {"case": name, "workload": work.name, **times, "our launches": launches}
 
 
 def _estimate(
