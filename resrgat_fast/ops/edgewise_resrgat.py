@@ -1,7 +1,6 @@
 """A ResRGAT layer with a message for each edge, as one autograd node.
 
-Backward computes the messages again. They are kept only under `input_dropout`, where they cost
-three times as much.
+Backward computes the messages again, unless a mask or wide vectors make their first layer costly.
 """
 
 import torch
@@ -36,7 +35,8 @@ def forward(by: Launchers, inputs: EdgewiseResRgat) -> Tensors:
     by.project.forward(projection, divided)
     lines = edgewise_mlp.forward(by, inputs.mlp(folded, parts))
     (out,) = segment_attention.forward(by, inputs.attention(folded, parts[-1], *lines))
-    return out, units, projected, lines[0] if inputs.input_dropout else None, *folded
+    keeps = inputs.input_dropout or 2 * units.shape[0] > inputs.x.shape[1]
+    return out, units, projected, lines[0] if keeps else None, *folded
 
 
 def backward(
