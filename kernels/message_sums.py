@@ -47,7 +47,7 @@ def _place(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A program's segments and columns."""
     tiles: tl.constexpr = (terms.width + COLUMNS - 1) // COLUMNS
-    item = (program // tiles).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None, None]
+    item = (program // tiles).to(tl.int64) * LINES + tl.arange(0, LINES)[None, :, None]
     return item, program % tiles * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
 
 

@@ -43,10 +43,12 @@ def sum_span(
 ) -> tl.tensor:
     """The sum of `src[renamed[members[i]]]` over a span, where either list may be None.
 
-    With `stored`, the places from there on stand for the lines from `first_extra` on.
+    With `stored`, the places from there on stand for the lines from `first_extra` on. Tiles are
+    `[members, segments, columns]`: warps then divide the segments, or else the members of the one.
     """
-    depth = tl.arange(0, DEPTH)[None, :, None]
-    terms = zeros((span.item.shape[0], DEPTH, column.shape[2]), src)
+    axis: tl.constexpr = 0 if span.item.shape[1] > 1 else 1
+    depth = tl.arange(0, DEPTH)[:, None, None] if axis == 0 else tl.arange(0, DEPTH)[None, :, None]
+    terms = zeros((span.item + depth + column).shape, src)
     for step in range(0, tl.max(span.length), DEPTH):
         live = step + depth < span.length
         at = span.start + step + depth
@@ -60,14 +62,14 @@ def sum_span(
         if stored is not None:
             line = tl.where(listed, line, at - stored + first_extra)
         terms += load(src, line, column, live)
-    return tl.sum(terms, 1, keep_dims=True)
+    return tl.sum(terms, axis, keep_dims=True)
 
 
 @triton.jit
 def _segment_sum(op: tl.tuple) -> None:
     """`out[s] = sum of src[m]` over the members `m` of segment `s`."""
     item, column = (
-        program_lines(op.lines)[:, None, None],
+        program_lines(op.lines)[None, :, None],
         program_columns(op.columns)[None, None, :],
     )
     span = find_span(op.ptr, item, op.segments, op.listed, 0, op.piece, op.scratch, op.tail)

@@ -136,8 +136,8 @@ def find_span(
             first_piece = (start + piece - 1) // piece + 1
             tail = tl.maximum(end - first_piece * piece, 0)
             stride = tail * 0 + piece
-            for _ in tl.static_range(4):
-                stride = tl.where(tail > 4 * stride * stride, 4 * stride, stride)
+            for _ in tl.static_range(8):
+                stride = tl.where(tail > 8 * stride * stride, 2 * stride, stride)
             pieces = (tail + stride - 1) // stride
             if TAIL:
                 live = (item >= first_piece) & (item < first_piece + pieces)
