@@ -66,7 +66,7 @@ def _message(op: tl.tuple, edge: Edge, tile: Tile, live: tl.tensor, WIDE: tl.con
     """The edge's line of `key`, after dropout and with its residual."""
     key = _read(op, op.key, edge.line, tile, live, WIDE)
     if op.residual is not None:
-        kept = ()
+        kept: tl.tuple = ()
         for chunk in tl.static_range(len(key)):
             if WIDE:
                 column = column_of(tile, chunk)
@@ -113,7 +113,8 @@ def score_of(
     The first leave out their constant factor, the scale or that vector.
     """
     if op.additive:
-        joined, slopes, active = added(query, keys), (), ()
+        slopes: tl.tuple = ()
+        joined, active = added(query, keys), slopes
         for chunk in tl.static_range(len(keys)):
             slopes += (leaky_slope(joined[chunk], op.slope),)
             active += (joined[chunk] * slopes[chunk],)

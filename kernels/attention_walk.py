@@ -65,7 +65,7 @@ def _save(op: tl.tuple, line: tl.tensor, tile: Tile, live: tl.tensor, means: _Su
 
 @triton.jit
 def _restore(op: tl.tuple, line: tl.tensor, tile: Tile, live: tl.tensor, like: _Sums) -> _Sums:
-    chunks = ()
+    chunks: tl.tuple = ()
     for chunk in tl.static_range(len(like.terms) + len(like.spread)):
         chunks += (load(op.scratch, line, _SCALARS + column_of(tile, chunk), live),)
     peak = tl.where(live, load(op.scratch, line, 0, live), float("-inf"))
@@ -97,7 +97,8 @@ def attend(op: tl.tuple) -> None:
     grad = load_parts(op, (op.grad, op.wide_grad, op.narrow_grad), target, values, span.live)
     weight = load_slice(op, op.score_weight, 0, keys, span.live)
 
-    zero, nothing = zeros((op.lines, 1), op.key), ()
+    zero = zeros((op.lines, 1), op.key)
+    nothing: tl.tuple = ()
     summed = keys if op.backward else values
     for _ in tl.static_range(op.slopes + op.sums):
         nothing += (zeros((op.lines, summed.channel.shape[1]), op.key),)

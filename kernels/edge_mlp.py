@@ -263,9 +263,10 @@ def _plan_for(inputs: EdgeMlp, d_node_hidden: Tensor | None) -> _Plan:
     """Products have the dtype of the first linear map, which autocast makes narrower than `x`."""
     node_hidden, width = inputs.node_hidden, inputs.x.shape[1]
     assert node_hidden is not None and inputs.view.lines == PER_ROW
-    strides = node_hidden.stride()[0], width if d_node_hidden is None else d_node_hidden.stride()[0]
+    stride, large = node_hidden.stride()[0], num_lines(inputs.view) * width >= LARGE
+    d_stride = width if d_node_hidden is None else d_node_hidden.stride()[0]
     others = inputs.edge_moments is not None, inputs.residual, node_hidden.dtype, allows_tf32()
-    return _plan(width, inputs.edge_dim, *strides, *others, num_lines(inputs.view) * width >= LARGE)
+    return _plan(width, inputs.edge_dim, stride, d_stride, *others, large)
 
 
 def _launch(

@@ -246,7 +246,7 @@ class MessageSums:
         terms = source[0], table[0], second_table[0]
         scratches = tuple(map(scratch_for, pieces, self.widths, terms))
         if source_pieces or table_pieces:
-            tails = (source if pieces[0] else NO_SUM) + (table if pieces[1] else NO_SUM)
+            tails: Tensors = (source if pieces[0] else NO_SUM) + (table if pieces[1] else NO_SUM)
             tails += second_table if pieces[2] else NO_SECOND
             run(self.tails, NO_SUM + tails + NO_SECOND + scratches, table_pieces, source_pieces)
         matrices = shares + source + table + second_table + second_shares + scratches

@@ -1,4 +1,4 @@
-"""Sparse attention: its plans, and the order of its launches."""
+"""Sparse attention: the order of its launches and products."""
 
 from typing import Any, NamedTuple
 
@@ -7,147 +7,21 @@ from torch import Tensor
 
 from ..core.layout import PER_EDGE, PER_ROW, Gradients, View
 from ..core.precision import accumulator, cast, linear_into, product_into, sum_into
-from ..reference.dropout import ATTENTION_STREAM, MESSAGE_STREAM
 from ..reference.segment_attention import ADDITIVE, PROJECTED, Attention
-from .attention_by_line import attention_by_line
-from .attention_walk import SCALARS, attend
-from .dropout import mask_of
-from .edges import reading
+from .attention_plan import Plan, Shape, Step, plan_for
 from .head_products import batch_product_into, by_head, to_part, weight_by_head
-from .launch import Columns, Tensors, plan
-from .message_sums import NO_SUM, Layout, MessageSums, own_lines
-from .segments import Split, Walk, scratch_for, split
-from .slices import Tiling, tiling
-from .tiles import allows_tf32, cdiv, options
+from .launch import Tensors
+from .message_sums import NO_SUM, own_lines
+from .segments import Split, scratch_for, split
+from .tiles import allows_tf32
 
 GATHERED_BYTE = 6  # costs a GPU as much as this many multiply-adds
 
 _Pair = tuple[Any, Any]  # of the wide part and the narrow part; None where there is none
-_NEITHER: _Pair = (None, None)
-
-
-class _Shape(NamedTuple):
-    """All that a plan depends on."""
-
-    score: int
-    heads: int
-    width: int
-    value: bool  # whether there is one beside the key
-    value_width: int
-    features: int  # of a narrow table, else 0
-    table: bool  # whether there is one of full width
-    score_weight: bool
-    wide_values: bool
-    edge_in_value: bool
-    strides: tuple[int, ...]  # of the query, the key and the value, and then of their gradients
-    lines: int
-    drop_loops: int
-    dtype: torch.dtype
-    scale: float
-    slope: float
-    dropout: float
-    message_dropout: float
-
-
-class _Walk(NamedTuple):
-    launch: Walk
-    scratch: int  # its width
-
-
-class _Plan(NamedTuple):
-    forward: _Walk
-    by_target: _Walk
-    by_line: _Walk
-    by_projected_line: _Walk  # stops at the keys `W k`, so it reads no wide query
-    sums: MessageSums
-    stretch: int  # keeps the scratch, which has a line for each head, in proportion to the edges
-
-
-@plan
-def _plan(shape: _Shape) -> _Plan:
-    heads, width, features, strides = shape.heads, shape.width, shape.features, shape.strides
-    projected, additive = shape.score == PROJECTED, shape.score == ADDITIVE
-    logits = additive and not shape.score_weight  # GAT's keys: one number for each head
-    constants: dict[str, Any] = {
-        **reading(shape.lines, shape.drop_loops),
-        **{name: getattr(shape, name) for name in ("scale", "slope", "wide_values", "value_width")},
-        "additive": additive,
-        "projected": projected,
-        "edge_in_value": shape.edge_in_value,
-        "weight_mask": mask_of(shape.dropout, ATTENTION_STREAM),
-        "message_mask": mask_of(shape.message_dropout, MESSAGE_STREAM),
-    }
-
-    def parts(name: str, sliced: int | Columns) -> dict[str, int | Columns]:
-        return {name: sliced, f"wide_{name}": width, f"narrow_{name}": features}
-
-    common: dict[str, int | Columns] = {
-        "key": Columns(width, strides[1]),
-        "value": Columns(shape.value_width, strides[2]),
-        "edge_key": width,
-        "features": features,
-        "residual": width,
-        "score_weight": width,
-        **parts("query", Columns(width, strides[0])),
-        **parts("grad", shape.value_width),
-        "terms": 2 * heads,
-    }
-
-    def statistics(stride: int) -> dict[str, int | Columns]:
-        names = enumerate(("peak", "inverse_sum", "mean"))
-        return {name: Columns(heads, stride, at * heads % stride) for at, name in names}
-
-    def tiled(tiles: Tiling) -> dict[str, Any]:
-        return {**constants, **tiles._asdict(), "key_block": 1 if logits else tiles.block}
-
-    # The widths of the three parts.
-    keys = width * (shape.table or not projected), width * projected, features
-    wide, narrow = width * shape.wide_values, features * shape.edge_in_value
-    values = shape.value_width * (not wide), wide, narrow
-    tiles = tiling(heads, shape.dtype, *[keys, values][logits:])
-
-    def over_targets(backward: bool, slopes: int, sums: int) -> _Walk:
-        scratch = SCALARS + (2 * slopes + sums) * (1 if logits and backward else tiles.block)
-        matrices = common | statistics(3 * heads if backward else heads)
-        matrices |= parts("out", shape.value_width) | parts("d_query", Columns(width, strides[3]))
-        matrices |= {"shares": width, "grad_weights": heads, "scores": heads, "scratch": scratch}
-        fixed = tiled(tiles) | {"backward": backward, "slopes": slopes, "sums": sums}
-        names = matrices, ["seed"], ["last_table"], fixed
-        return _Walk(Walk(attend, tiles.lines, 1, *names, heads, **options(tiles.warps)), scratch)
-
-    slopes = 1 if logits else tiles.chunks(*keys) * (1 + shape.score_weight)
-    forward = over_targets(False, 0, tiles.chunks(*values))
-    by_target = over_targets(True, slopes, tiles.chunks(0, wide, narrow))
-
-    sliced = [(width,), (shape.value_width,)][logits:]
-    tiles = tiling(heads, shape.dtype, *sliced, apart=True)
-    chunks = max(tiles.chunks(*widths) for widths in sliced)
-    count, table = max(heads * chunks, cdiv(features, tiles.block)), features or width
-    matrices = common | statistics(3 * heads)
-    matrices |= {"d_key": Columns(width, strides[4]), "to_residual": width}
-    matrices |= {"to_table": table, "own_table": table}
-    matrices |= {
-        "d_value": Columns(shape.value_width, strides[5]),
-        "scratch": 3 * count * tiles.block,
-    }
-    sizes = ["listed", "first_self", "own_lines", "targets"]
-
-    def over_lines(by_product: bool) -> _Walk:
-        fixed = tiled(tiles) | {"parts": count, "chunks": chunks}
-        fixed |= {"projected": projected and not by_product, "own_value": shape.value or by_product}
-        stand_ins = {"d_key": width, "d_value": matrices["d_value" if shape.value else "d_key"]}
-        names = matrices | stand_ins if by_product else matrices, ["seed"], sizes, fixed
-        walk = Walk(attention_by_line, tiles.lines, 1, *names, count, **options(1))
-        return _Walk(walk, 3 * count * tiles.block)
-
-    layouts = [Layout(Columns(size, size), size) for size in (width, table)]
-    sums = MessageSums(shape.lines, accumulator(shape.dtype), *layouts)
-    stretch = cdiv(heads, 4) if projected else 1
-    return _Plan(forward, by_target, over_lines(False), over_lines(True), sums, stretch)
 
 
 class _Call(NamedTuple):
-    plan: _Plan
+    plan: Plan
     edges: Tensors  # the matrices that each kernel starts with
     query: Tensor  # by head
     parts: _Pair  # of the query
@@ -158,11 +32,11 @@ class _Call(NamedTuple):
 def _start(inputs: Attention, into: Gradients) -> _Call:
     query, key, value, weight = inputs.query, inputs.key, inputs.value, inputs.weight
     heads, width, dtype, view = inputs.heads, query.shape[1], query.dtype, inputs.view
-    projected, narrow = inputs.score == PROJECTED, inputs.edge_weight is not None
-    table, features = (None, inputs.edge_key) if narrow else (inputs.edge_key, None)
+    projected, is_narrow = inputs.score == PROJECTED, inputs.edge_weight is not None
+    table, features = (None, inputs.edge_key) if is_narrow else (inputs.edge_key, None)
     score_weight = None if projected else weight
     strided = query, key, value, *map(into.get, ("query", "key", "value"))
-    shape = _Shape(
+    shape = Shape(
         inputs.score,
         heads,
         width,
@@ -191,7 +65,7 @@ def _start(inputs: Attention, into: Gradients) -> _Call:
     edges = key, value, table, features, inputs.residual, score_weight
     values = wide_value, narrow if shape.edge_in_value else None
     return _Call(
-        _plan(shape), edges, query, _to_parts(query, (wide, narrow)), (wide, narrow), values
+        plan_for(shape), edges, query, _to_parts(query, (wide, narrow)), (wide, narrow), values
     )
 
 
@@ -199,7 +73,7 @@ def _to_parts(lines: Tensor, weights: _Pair) -> Any:
     return tuple(None if weight is None else to_part(lines, weight) for weight in weights)
 
 
-def _like(parts: _Pair) -> Any:
+def _like(parts: Tensors) -> Any:
     return tuple(None if part is None else torch.empty_like(part) for part in parts)
 
 
@@ -225,7 +99,7 @@ def _split(view: View, longest: int, stretch: int = 1) -> Split:
     return piece, pieces
 
 
-def _over_targets(call: _Call, walk: _Walk, inputs: Attention, rest: Tensors) -> None:
+def _over_targets(call: _Call, walk: Step, inputs: Attention, rest: Tensors) -> None:
     view, table = inputs.view, inputs.edge_key
     division = _split(view, view.max_in_degree, call.plan.stretch)
     scratch = scratch_for(division[1] * inputs.heads, walk.scratch, inputs.key)
@@ -276,7 +150,8 @@ def _backward(
     inputs: Attention, grad: Tensor, grad_weights: Tensor | None, into: Gradients
 ) -> None:
     call, view, heads = _start(inputs, into), inputs.view, inputs.heads
-    grads, by_heads = (grad, *_NEITHER), grad
+    grads: Any = grad, None, None  # its three parts
+    by_heads = grad
     if any(weight is not None for weight in call.value_weights):
         by_heads = by_head(cast(grad, inputs.query.dtype), heads)
         grads = (

@@ -4,7 +4,7 @@
 `biases` the same.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -144,8 +144,8 @@ def backward(inputs: Sgru, kept: tuple[Tensor, ...], grad: Tensor, into: Gradien
     (reset, logits), (d_reset, d_logits) = (
         tensor.split_with_sizes((2 * width, 2 * width), 1) for tensor in (gates, d_gates)
     )
-    first: Gradients
-    second: Gradients
+    first: Any
+    second: Any
     first, second = (
         {name: torch.empty_like(getattr(inputs, name)) for name in into.keys() & {"input", "state"}}
         for _ in range(2)

@@ -107,7 +107,7 @@ def window(op: tl.tuple, tile: Tile, WIDTH: tl.constexpr, chunk: tl.tensor) -> t
 @triton.jit
 def load_slice(op: tl.tuple, src: Matrix, line: tl.tensor, tile: Tile, live: tl.tensor) -> tl.tuple:
     """No chunks if `src` is None. A neighbouring head's channels read as 0."""
-    chunks = ()
+    chunks: tl.tuple = ()
     if src is not None:
         size: tl.constexpr = tile.channel.shape[1]
         span: tl.constexpr = _window(src.width // op.heads, min(op.vector, size))
@@ -153,7 +153,7 @@ def store_slice(
 
 @triton.jit
 def load_whole(src: Matrix, line: tl.tensor, tile: Tile, live: tl.tensor) -> tl.tuple:
-    chunks = ()
+    chunks: tl.tuple = ()
     if src is not None:
         for first in tl.static_range(0, src.width, tile.channel.shape[1]):
             chunks += (load(src, line, first + tile.channel, live),)
@@ -181,7 +181,7 @@ def added(first: tl.tuple, second: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def scaled(chunks: tl.tuple, factor: tl.tensor) -> tl.tuple:
-    out = ()
+    out: tl.tuple = ()
     for chunk in tl.static_range(len(chunks)):
         out += (chunks[chunk] * factor,)
     return out
