@@ -6,11 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.utils import softmax
 
 import resrgat_fast as rf
 from resrgat_fast.backends import launchers
+from resrgat_fast.nn.pyg_layers import DROP_INS
 from resrgat_fast.nn.pyg_layers.examples import Example, features_of
 from resrgat_fast.plain import PlainResRGAT, PlainSGRU
 from resrgat_fast.reference.prepare import RawEdges
@@ -71,7 +73,13 @@ def _drop_in(work: Workload, example: Example) -> Steps:
     ours = raw = example.arguments(x, work.edge_index, work.edge_type, attr)
     if not example.takes_dictionaries:
         ours = example.arguments(x, work.graph, None, attr)
-    return _step(example.ours(), ours, x), _step(example.stock(), raw, x)
+    if not example.typed:
+        return _step(example.ours(), ours, x), _step(example.stock(), raw, x)
+    # PyG's take tens of gigabytes, and an estimate needs only shapes.
+    blank, index = x.detach().to("meta").requires_grad_(), work.edge_index.to("meta")
+    selects = example.takes_dictionaries or example.kind.stock is pyg.RGCNConv  # edges by type
+    raw = example.arguments(blank, index, work.edge_type.to("cpu" if selects else "meta"), None)
+    return _step(example.ours(), ours, x), _step(example.stock().to("meta"), raw, blank)
 
 
 def _sgru(work: Workload, mode: str = "") -> Steps:
@@ -97,6 +105,9 @@ def _khop(work: Workload) -> Steps:
 def cases(work: Workload) -> dict[str, Callable[[], Steps]]:
     found: dict[str, Callable[[], Steps]] = {"ResRGATConv": partial(_resrgat, work)}
     found |= {name: partial(_drop_in, work, example) for name, example in examples(work)}
+    for kind in DROP_INS.values():  # `examples` leaves those with types out of large graphs
+        bare = Example(kind, work.width, work.heads, None, work.num_relations)
+        found.setdefault(kind.__name__, partial(_drop_in, work, bare))
     if work.num_edges < 50_000:  # the stock form keeps a line for each pair of nodes in reach
         found["khop_propagate"] = partial(_khop, work)
     return found | {

@@ -1,21 +1,24 @@
 """The drop-ins with a weight for each relation, from raw edges.
 
 PyG's layer competes where its memory allows. R-GCN also meets an expert's plain PyTorch.
+
+On FB15k-237, PyG's `RGCNConv` fragments glibc's heap to over 18 GB. It needs 5 GB under
+`GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0`.
 """
 
 import copy
 import dataclasses
+import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import psutil
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
 import resrgat_fast as rf
-from resrgat_fast.nn.pyg_layers import DROP_INS
-from resrgat_fast.nn.pyg_layers.examples import Example
 
 from ..baselines import eager_and_compiled
 from ..measure import OURS, Case, Contender
@@ -69,7 +72,16 @@ def _leaves(x: Tensor, layer: nn.Module) -> list[Tensor]:
     return [x, *(p for name, p in layer.named_parameters() if name not in unused)]
 
 
-def _case(name: str, work: Workload, stock: nn.Module, copies_weights: bool = False) -> Case:
+def _fits(work: Workload, stock: nn.Module) -> bool:
+    """`RGCNConv` keeps the features once for each relation. The others copy a weight for each edge."""
+    if type(stock) is not pyg.RGCNConv:
+        return 4 * work.num_edges * work.width**2 <= LARGEST_COPY
+    kept = 4 * work.num_relations * work.num_nodes * work.width
+    waste = 2 if "tcache_count=0" in os.environ.get("GLIBC_TUNABLES", "") else 10
+    return work.device.type != "cpu" or waste * kept <= psutil.virtual_memory().available
+
+
+def _case(name: str, work: Workload, stock: nn.Module) -> Case:
     stock, x = stock.to(work.device), work.random(work.num_nodes, work.width)
     ours, edges = rf.accelerate(copy.deepcopy(stock)), (work.edge_index, work.edge_type)
     contenders = [
@@ -77,7 +89,7 @@ def _case(name: str, work: Workload, stock: nn.Module, copies_weights: bool = Fa
         Contender(OURS, "raw edges", lambda: ours(x, edges[0].clone(), edges[1]), _leaves(x, ours)),
         Contender(OURS, "prepared", lambda: ours(x, work.graph), _leaves(x, ours)),
     ]
-    if not copies_weights or 4 * work.num_edges * work.width**2 <= LARGEST_COPY:
+    if _fits(work, stock):
         contenders += eager_and_compiled("PyG", stock, (x, *edges), _leaves(x, stock))
     if name in ("RGCNConv", "FastRGCNConv"):
         expert = expert_rgcn(stock, work)
@@ -104,32 +116,6 @@ def _hgt_case(name: str, work: Workload, relations: int) -> Case:
     return Case(name, work.name, sizes, contenders)
 
 
-def calls_to_estimate(work: Workload, x: Tensor, cases: Sequence[str]) -> Iterator[tuple[Any, ...]]:
-    """For `gpu-static`: each name, our layer and its arguments, and the same of PyG's.
-
-    An estimate of PyG's needs only shapes, so its copies of the weights stay on the meta device.
-    """
-    for kind in DROP_INS.values():
-        example = Example(kind, work.width, work.heads, None, work.num_relations)
-        if not example.typed or (cases and kind.__name__ not in cases):
-            continue
-        ours = theirs = example.arguments(x, work.edge_index, work.edge_type, None)
-        if not example.takes_dictionaries:
-            ours = example.arguments(x, work.graph, None, None)
-        stock = example.stock()
-        if kind.stock is not pyg.RGCNConv:  # whose shapes follow from the types
-            stock, theirs = stock.to("meta"), _on_meta(theirs)
-        yield kind.__name__, (example.ours(), ours), (stock, theirs)
-
-
-def _on_meta(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _on_meta(item) for key, item in value.items()}
-    if isinstance(value, tuple):
-        return tuple(map(_on_meta, value))
-    return None if value is None else value.detach().to("meta").requires_grad_(value.requires_grad)
-
-
 def layers(load: Loader, name: str) -> Iterator[Case]:
     work = load(name)
     work = dataclasses.replace(work, width=load.width or WIDTHS.get(name, work.width))
@@ -138,9 +124,9 @@ def layers(load: Loader, name: str) -> Iterator[Case]:
     yield _case("RGCNConv", work, pyg.RGCNConv(*sizes))
     yield _case("RGCNConv-bases", work, pyg.RGCNConv(*sizes, num_bases=min(30, relations)))
     yield _case("RGCNConv-blocks", work, pyg.RGCNConv(*sizes, num_blocks=blocks))
-    yield _case("FastRGCNConv", work, pyg.FastRGCNConv(*sizes), copies_weights=True)
+    yield _case("FastRGCNConv", work, pyg.FastRGCNConv(*sizes))
     rgat = pyg.RGATConv(width, width // heads, relations, heads=heads)
-    yield _case("RGATConv", work, rgat, copies_weights=True)
+    yield _case("RGATConv", work, rgat)
     for count in (6, 24):
         if count < relations:
             yield _hgt_case(f"HGTConv-{count}", work, count)

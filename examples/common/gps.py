@@ -53,7 +53,7 @@ class GPSEncoder(nn.Module):
         self.embed_bonds = FeatureEmbedding(bond_sizes, args.width)
         self.layers = nn.ModuleList()
         for _ in range(args.layers):
-            local = gine(args.width)
+            local: nn.Module = gine(args.width)
             local = add_admpe(local, bond_sizes[0], args) if args.admpe else local
             self.layers.append(GPSConv(args.width, local, args.heads, args.dropout))
 

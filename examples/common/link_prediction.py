@@ -75,11 +75,12 @@ class LinkPrediction:
         for at in torch.arange(len(rows)).split(max(SCORES // len(entities), 1)):
             scores = queries[at] @ entities.T
             right = scores.gather(1, batch.y[at, None])
-            scores[self.answers[rows[at].numpy()].nonzero()] = -torch.inf
+            query, answer = map(torch.from_numpy, self.answers[rows[at].numpy()].nonzero())
+            scores[query, answer] = -torch.inf
             found.append((scores.sub_(right).sign_().sum(1) + len(entities)) / 2 + 1)
         return torch.cat(found)
 
     def scores(self, outputs: Any) -> dict[str, float]:
-        ranks = torch.cat([self.ranks(*output, batch) for output, batch in outputs])
+        ranks = torch.cat([self.ranks(out[0], out[1], batch) for out, batch in outputs])
         hits = {f"hits@{k}": (ranks <= k).float().mean().item() for k in (1, 3, 10)}
         return {"mrr": ranks.reciprocal().mean().item(), **hits}
