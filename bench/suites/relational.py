@@ -73,7 +73,7 @@ def _leaves(x: Tensor, layer: nn.Module) -> list[Tensor]:
 
 
 def _fits(work: Workload, stock: nn.Module) -> bool:
-    """`RGCNConv` keeps the features once for each relation. The others copy a weight for each edge."""
+    """`RGCNConv` keeps the features for each relation. The others copy a weight for each edge."""
     if type(stock) is not pyg.RGCNConv:
         return 4 * work.num_edges * work.width**2 <= LARGEST_COPY
     kept = 4 * work.num_relations * work.num_nodes * work.width
