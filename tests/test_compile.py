@@ -92,16 +92,27 @@ def test_opcheck_of_every_registered_op(backend, monkeypatch):
         # Eager calls skip the registered ops, unless they believe that they are being traced.
         patch.setattr(private, "get_proxy_mode", lambda: True)
         for name in CASES:
-            if name in PUBLIC or name.endswith(("dropout", "repeats")) or not backend.interpreted:
+            other_ops = name.endswith(("dropout", "repeats", "per_edge"))
+            if name in PUBLIC or other_ops or not backend.interpreted:
                 Trial(name, backend.device, random_edges(3, 5), torch.float32, width=4).run()
         edited = Trial("SGRU", backend.device, random_edges(3, 5), torch.float32, width=4)
         edited.case.layer.lin_gates.register_forward_hook(lambda *_: None)
         edited.run()
+        x, edges = torch.randn(3, 4, device=backend.device), edited.edge_index
+        conv = rf.ResRGATConv(4, dropout=0.3, attention_dropout=0.3).to(backend.device)
+        conv(x, edges, return_attention_weights=True)[0].sum().backward()
+        for kind in (rf.TransformerConv, rf.GATv2Conv):
+            narrow = kind(4, 4, edge_dim=1).to(backend.device)
+            narrow(x, edges, x.new_ones(5, 1), return_attention_weights=True)[0].sum().backward()
+        conv.lin_query.register_forward_hook(lambda *_: None)
+        conv(x, edges).sum().backward()
         src = torch.randn(3, device=backend.device)
         rf.segment_softmax(src, ptr=torch.tensor([0, 1, 3], device=backend.device))
         graph = rf.Graph(random_edges().index.to(backend.device), None, 6)
         torch.ops.resrgat_fast.graph_part(graph.buffer, graph.view, 3)
-    assert {op._opname for op, _ in calls.seen.values()} == set(registered_ops())
+    missed = set(registered_ops()) - {op._opname for op, _ in calls.seen.values()}
+    of_the_other_backend = {"sgru"} if backend.name == "cpu" else {"cpu_sgru", "node_update"}
+    assert {name.removesuffix("_backward") for name in missed} == of_the_other_backend
 
     for op, args in calls.seen.values():
         differentiable = not op._opname.endswith("_backward")

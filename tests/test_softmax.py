@@ -39,7 +39,7 @@ def test_attention_with_extreme_and_infinite_scores(backend):
 @pytest.mark.parametrize("dtype, count", [(torch.bfloat16, 1000), (torch.float16, 70000)], ids=str)
 def test_long_half_precision_segments_sum_to_one(backend, dtype, count):
     src = torch.zeros(count, dtype=dtype, device=backend.device)
-    out = rf.segment_softmax(src, src.long())
+    out = rf.segment_softmax(src, src.long(), num_nodes=1)
     assert out.dtype == dtype
     assert out.double().sum().item() == pytest.approx(1, abs=4e-3)
     if not backend.interpreted or count <= 1000:
