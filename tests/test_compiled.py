@@ -16,6 +16,7 @@ from cases import CASES, PUBLIC, TOLERANCE, Edges, Trial, assert_close, each, on
 import resrgat_fast as rf
 from bench.workloads import Loader
 from resrgat_fast.core.replay import Replay
+from resrgat_fast.ops.dropout import draw_seed, drop
 from resrgat_fast.ops.resrgat import resrgat
 from resrgat_fast.plain import PlainResRGAT
 
@@ -26,6 +27,7 @@ import ptxsim  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from resrgat_fast import kernels  # noqa: E402
+from resrgat_fast.kernels import edge_mlp, segment_attention  # noqa: E402
 from resrgat_fast.kernels.launch import Launch  # noqa: E402
 
 F32, WIDTH = torch.float32, 32
@@ -83,6 +85,13 @@ def test_misaligned_views_after_aligned_tensors(backend, name):
         return out
 
     trial.verify(call=call)
+
+
+def test_the_tiles_and_the_product_of_a_large_graph(backend, monkeypatch):
+    """No other test has this width, so no program of smaller tiles is replayed."""
+    monkeypatch.setattr(edge_mlp, "LARGE", 0)
+    monkeypatch.setattr(segment_attention, "GATHERED_BYTE", 10**6)
+    Trial("ResRGATConv", backend.device, hub_edges(), F32, width=108, heads=4).verify()
 
 
 def test_a_hub_of_pairs(backend):
@@ -173,13 +182,15 @@ def defined_kernels():
     for found in pkgutil.iter_modules(kernels.__path__):
         module = importlib.import_module(f"{kernels.__name__}.{found.name}")
         with open(module.__file__) as file:
-            names = re.findall(r"(?:Launch|Walk|walk)\(\s*(\w+),", file.read())
-        yield from (name for name in names if hasattr(module, name))
+            names = re.findall(r"(?:Launch|launch|Walk|walk|tiled)\(\s*(\w+),", file.read())
+        yield from (name for name in names if hasattr(getattr(module, name, None), "warmup"))
 
 
 def run_everything(dtype):
     for name in PUBLIC.keys() | {"ResRGATConv-input_dropout"}:
         Trial(name, dtype=dtype, width=WIDTH).run()
+    logits, ids = torch.randn(300, 2, dtype=dtype), torch.zeros(300, dtype=torch.long)
+    drop(rf.segment_softmax(logits, ids, num_nodes=1), draw_seed(logits.device), 0.5, 0)
 
 
 def recompiled(kernel, target):
