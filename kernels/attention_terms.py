@@ -37,18 +37,16 @@ def load_parts(
     return chunks + load_whole(parts[1], line, tile, live) + load_whole(parts[2], line, tile, live)
 
 
-@triton.constexpr_function
-def _chunks(src: Matrix, size: int) -> int:
-    return 0 if src is None else (int(src.width) + size - 1) // size
-
-
 @triton.jit
 def store_parts(
     op: tl.tuple, parts: tl.tuple, target: tl.tensor, tile: Tile, live: tl.tensor, chunks: tl.tuple
 ) -> None:
     line = tile.head * op.segments + target
-    narrow: tl.constexpr = len(chunks) - _chunks(parts[2], tile.channel.shape[1])
-    wide: tl.constexpr = narrow - _chunks(parts[1], tile.channel.shape[1])
+    size: tl.constexpr = tile.channel.shape[1]
+    narrow: tl.constexpr = len(chunks) - (
+        0 if parts[2] is None else (parts[2].width - 1) // size + 1
+    )
+    wide: tl.constexpr = narrow - (0 if parts[1] is None else (parts[1].width - 1) // size + 1)
     store_slice(op, parts[0], target, tile, live, chunks[:wide])
     store_whole(parts[1], line, tile, live, chunks[wide:narrow])
     store_whole(parts[2], line, tile, live, chunks[narrow:])
@@ -79,11 +77,10 @@ def _message(op: tl.tuple, edge: Edge, tile: Tile, live: tl.tensor, WIDE: tl.con
 
 @triton.jit
 def keys_of(op: tl.tuple, edge: Edge, tile: Tile, live: tl.tensor) -> tl.tuple:
-    chunks = load_slice(op, op.edge_key, edge.table, tile, live)
-    if op.projected:
-        chunks += _message(op, edge, tile, live, True)
-    else:
-        chunks = added(chunks, _message(op, edge, tile, live, False))
+    chunks = _message(op, edge, tile, live, op.projected)
+    if op.edge_key is not None:
+        table = load_slice(op, op.edge_key, edge.table, tile, live)
+        chunks = table + chunks if op.projected else added(table, chunks)
     return chunks + load_whole(op.features, edge.table, tile, live)
 
 
@@ -94,7 +91,8 @@ def values_of(op: tl.tuple, edge: Edge, tile: Tile, live: tl.tensor) -> tl.tuple
     else:
         chunks = load_slice(op, op.value, edge.line, tile, live)
     if op.edge_in_value:
-        chunks = added(chunks, load_slice(op, op.edge_key, edge.table, tile, live))
+        if op.edge_key is not None:
+            chunks = added(chunks, load_slice(op, op.edge_key, edge.table, tile, live))
         chunks += load_whole(op.features, edge.table, tile, live)
     return chunks
 

@@ -47,7 +47,8 @@ def _join(op: tl.tuple, sums: _Sums, other: _Sums) -> _Sums:
         gap = (other.d_alpha - d_alpha * sums.inverse) * (weight * before * inverse)
         gaps = added(other.terms[: op.slopes], scaled(sums.terms[: op.slopes], -sums.inverse))
         spread = added(scaled(spread, factor), scaled(gaps, gap))
-        spread = added(spread, scaled(other.spread, weight))
+        if len(other.spread) > 0:
+            spread = added(spread, scaled(other.spread, weight))
         d_alpha = d_alpha * factor + other.d_alpha * weight
     return _Sums(peak, before + weight, terms, inverse, d_alpha, spread)
 

@@ -52,7 +52,8 @@ def _in_use(op: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def _find_lines(op: tl.tuple, place: tl.tensor) -> _Lines:
     """The rows in use come first, then the self edges, then the padding."""
-    graph, (rows, used) = op.graph, _in_use(op)
+    graph = op.graph
+    rows, used = _in_use(op)
     listed, own = place < rows, place - rows
     line = tl.where(
         listed, place, tl.where(place < used, own + graph.num_rows, place - graph.num_self)
@@ -123,8 +124,8 @@ def _edge_mlp_backward(op: tl.tuple) -> None:
 
 @triton.jit
 def _pass_back(op: tl.tuple, line: _Lines) -> None:
-    program, (mean, gap, rstd) = tl.program_id(0), _norm(op, line)
-    along = zeros((op.lines, 1), op.x)
+    program, along = tl.program_id(0), zeros((op.lines, 1), op.x)
+    mean, gap, rstd = _norm(op, line)
     for start in range(0, op.x.width, op.columns):
         column = start + tl.arange(0, op.columns)[None, :]
         total = zeros((op.lines, op.columns), op.x)

@@ -52,7 +52,8 @@ def _spread(op: tl.tuple) -> None:
     span = own_span(op, op.ptr, program_lines(op.lines)[:, None])
     total, pair = zeros((op.lines, op.columns), op.value), _pair(op, span, 0)
     for step in range(tl.max(span.length)):
-        (distance, first, rows), pair = pair, _pair(op, span, step + 1)
+        distance, first, rows = pair
+        pair = _pair(op, span, step + 1)
         for rank in range(tl.max(rows)):
             row, found = first + rank, rank < rows
             share = load(op.weight, tl.load(graph.type_of_row + row, found, 0), distance, found)

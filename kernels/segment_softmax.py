@@ -36,7 +36,7 @@ def _span(op: tl.tuple, program: tl.tensor, TAIL: tl.constexpr) -> Span:
 @triton.jit
 def _members(op: tl.tuple, start: tl.tensor, length: tl.tensor, step: tl.tensor) -> tl.tuple:
     offset = step + tl.arange(0, op.depth)[None, :, None]
-    line, live = start + offset, offset < length
+    line, live = start + step + tl.arange(0, op.depth)[None, :, None], offset < length
     if op.members is not None:
         line = tl.load(op.members + line, live, 0)
     return line, live

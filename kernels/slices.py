@@ -170,12 +170,11 @@ def store_whole(
 
 @triton.jit
 def added(first: tl.tuple, second: tl.tuple) -> tl.tuple:
-    """Either may have no chunks."""
-    chunks = first + second
-    if len(first) > 0 and len(second) > 0:
-        chunks = ()
-        for chunk in tl.static_range(len(first)):
-            chunks += (first[chunk] + second[chunk],)
+    """Of equal lengths: Triton 3.6 would mistake `(a, b), ()` for a call with `(a,), (b,)`."""
+    tl.static_assert(len(first) == len(second))
+    chunks: tl.tuple = ()
+    for chunk in tl.static_range(len(first)):
+        chunks += (first[chunk] + second[chunk],)
     return chunks
 
 
