@@ -54,10 +54,13 @@ def _spread(op: tl.tuple) -> None:
     for step in range(tl.max(span.length)):
         distance, first, rows = pair
         pair = _pair(op, span, step + 1)
-        for rank in range(tl.max(rows)):
+        # Triton 3.6 would give a `for` loop the first pair's bound at every step.
+        rank, most = 0, tl.max(rows)
+        while rank < most:
             row, found = first + rank, rank < rows
             share = load(op.weight, tl.load(graph.type_of_row + row, found, 0), distance, found)
             total += share * load(op.value, row, column, found)
+            rank += 1
     finish_sum(op, op.out, 0, span, column, True, total)
 
 
