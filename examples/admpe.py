@@ -79,6 +79,7 @@ def main(argv: list[str] | None = None) -> Results:
     add("--heads", type=positive_int, default=4, help="attention heads; must divide the width")
     add("--patches", type=positive_int, default=8, help="per molecule, for the mixer")
     add("--pool", choices=["mean", "sum"], default="mean", help="of the mixer's atoms and patches")
+    add("--shuffle-patches", action="store_true", help="in training, so that no order is learnt")
     add("--dropout", type=float, default=0.0, help="inside each layer")
     parser.set_defaults(batch_size=128, lr=3e-3, epochs=10)
     args = parse(parser, argv)

@@ -318,6 +318,19 @@ def test_admpe(archives, model):
     assert Path(f"runs/admpe-molhiv-{model}-with-seed0/reach.png").stat().st_size > 1000
 
 
+def test_patches_are_shuffled_in_training_alone(archives):
+    data = datasets.load_zinc(Namespace(data=Path()))
+    batch = Batch.from_data_list([graph_mixer.add_patches(g, 4) for g in data.splits.train])
+    sizes = {"width": 8, "layers": 1, "patches": 4, "dropout": 0.0}
+    args = Namespace(**sizes, admpe=False, pool="sum", shuffle_patches=True)
+    model = graph_mixer.GraphMixer(data.atom_sizes, data.bond_sizes, args)
+    assert not model(batch).allclose(model(batch))
+    model.mixer[0].mix_patches = torch.nn.Identity()  # all that depends on the order
+    torch.testing.assert_close(model(batch), model(batch))
+    model = graph_mixer.GraphMixer(data.atom_sizes, data.bond_sizes, args).eval()
+    assert model(batch).equal(model(batch))
+
+
 def test_patches_hold_their_atoms_bonds_after_batching(archives):
     graphs = datasets.load_zinc(Namespace(data=Path())).splits.train
     batch = Batch.from_data_list([graph_mixer.add_patches(graph, 4) for graph in graphs])

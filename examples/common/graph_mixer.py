@@ -112,6 +112,7 @@ class GraphMixer(nn.Module):
         self.mixer = nn.Sequential(
             *blocks, nn.Identity() if self.sums else nn.LayerNorm(args.width)
         )
+        self.shuffles = args.shuffle_patches
         self.head = readout_mlp(args.width)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -126,8 +127,11 @@ class GraphMixer(nn.Module):
         pool = "sum" if self.sums else "mean"
         patches = scatter(copies, batch.copy_patch, 0, len(batch.patch_walks), pool)
         patches = patches + self.embed_patch_walks(batch.patch_walks)
-        mixed = self.mixer(patches.unflatten(0, (batch.num_graphs, -1)))
+        patches = patches.unflatten(0, (batch.num_graphs, -1))
         # A walk can stay on any patch that is not empty.
         filled = (batch.patch_walks[:, 0] > 0).view(batch.num_graphs, -1, 1)
-        total = (mixed * filled).sum(1)
+        if self.shuffles and self.training:
+            order = torch.rand_like(filled, dtype=torch.float32).argsort(1)
+            patches, filled = patches.take_along_dim(order, 1), filled.take_along_dim(order, 1)
+        total = (self.mixer(patches) * filled).sum(1)
         return self.head(total if self.sums else total / filled.sum(1))

@@ -17,6 +17,7 @@ MAY_CHANGE_ON_RESUME = {"device", "epochs", "output", "results", "resume", "skip
 # What a checkpoint that does not list these options was trained with.
 IMPLIED_SETTINGS = {
     "pool": "mean",
+    "shuffle_patches": False,
     "muon": False,
     "reach_boost": 1.0,
     "huber_weight": 0.0,
