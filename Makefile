@@ -5,7 +5,7 @@ BUILT_FROM := pyproject.toml setup.py $(wildcard csrc/*)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 COMPILED := compiled or simulated
 
-.PHONY: run test lint bench sanitize
+.PHONY: run test test-oldest lint bench sanitize
 
 run: .venv/installed-bench
 	$(BIN)/python examples/quickstart.py
@@ -14,6 +14,11 @@ run: .venv/installed-bench
 test: .venv/installed-dev
 	$(PYTEST) -m "not ($(COMPILED))" $(ARGS) || [ $$? = 5 ]
 	TRITON_INTERPRET=0 $(PYTEST) -m "$(COMPILED)" $(ARGS) || [ $$? = 5 ]
+
+# Triton's oldest supported release has faults of its own, and the simulator needs no match with torch.
+test-oldest: .venv/installed-dev
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/oldest triton==3.6.0
+	PYTHONPATH=.venv/oldest TRITON_INTERPRET=0 $(PYTEST) -m "$(COMPILED)" $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
