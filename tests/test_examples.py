@@ -321,7 +321,7 @@ def test_admpe(archives, model):
 def test_patches_are_shuffled_in_training_alone(archives):
     data = datasets.load_zinc(Namespace(data=Path()))
     batch = Batch.from_data_list([graph_mixer.add_patches(g, 4) for g in data.splits.train])
-    sizes = {"width": 8, "layers": 1, "patches": 4, "dropout": 0.0}
+    sizes = {"width": 64, "layers": 1, "patches": 4, "dropout": 0.0}
     args = Namespace(**sizes, admpe=False, pool="sum", shuffle_patches=True)
     model = graph_mixer.GraphMixer(data.atom_sizes, data.bond_sizes, args)
     assert not model(batch).allclose(model(batch))
