@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,39 @@ from .measure import Contender
 from .workloads import Workload
 
 
+def _repeated(call: Callable[..., Tensor], args: Sequence[Any], repeats: int) -> Tensor:
+    """Each output is the next call's first argument."""
+    out = args[0]
+    for _ in range(repeats):
+        out = call(out, *args[1:])
+    return out
+
+
+def _compile(function: Callable[..., Tensor], cuda_graphs: bool) -> Callable[..., Tensor]:
+    # Inductor writes the thread count into its loops, so the count must key its cache.
+    options: Any = {"cpp.threads": torch.get_num_threads(), "triton.cudagraphs": cuda_graphs}
+    return torch.compile(function, dynamic=False, options=options)
+
+
+def with_cuda_graphs(
+    family: str,
+    function: Callable[..., Tensor],
+    args: Sequence[Any],
+    leaves: Sequence[Tensor],
+    repeats: int = 1,
+) -> list[Contender]:
+    """`function(*args)` as `torch.compile(mode="reduce-overhead")` runs it, if it is on a GPU."""
+    if not any(isinstance(t, Tensor) and t.is_cuda for t in (*args, *leaves)):
+        return []
+    call = _compile(function, True)
+
+    def forward() -> Tensor:
+        torch.compiler.cudagraph_mark_step_begin()
+        return _repeated(call, args, repeats)
+
+    return [Contender(family, "CUDA graphs", forward, leaves, compiled=True, memory=False)]
+
+
 def eager_and_compiled(
     family: str,
     function: Callable[..., Tensor],
@@ -18,36 +52,13 @@ def eager_and_compiled(
     leaves: Sequence[Tensor],
     repeats: int = 1,
 ) -> list[Contender]:
-    """`function(*args)` eager, compiled for these shapes, and on a GPU with CUDA graphs too.
-
-    With `repeats`, each output is the next call's first argument.
-    """
-
-    def run(call: Callable[..., Tensor]) -> Tensor:
-        out = args[0]
-        for _ in range(repeats):
-            out = call(out, *args[1:])
-        return out
-
-    def compiled(cuda_graphs: bool) -> Contender:
-        # Inductor writes the thread count into its loops, so the count must key its cache.
-        call = torch.compile(
-            function,
-            dynamic=False,
-            options={"cpp.threads": torch.get_num_threads(), "triton.cudagraphs": cuda_graphs},
-        )
-
-        def forward() -> Tensor:
-            if cuda_graphs:
-                torch.compiler.cudagraph_mark_step_begin()
-            return run(call)
-
-        form = "CUDA graphs" if cuda_graphs else "compiled"
-        return Contender(family, form, forward, leaves, compiled=True, memory=not cuda_graphs)
-
-    forms = [Contender(family, "eager", lambda: run(function), leaves), compiled(False)]
-    on_gpu = any(isinstance(t, Tensor) and t.is_cuda for t in (*args, *leaves))
-    return [*forms, compiled(True)] if on_gpu else forms
+    """`function(*args)` eager, compiled for these shapes, and on a GPU with CUDA graphs too."""
+    compiled = partial(_repeated, _compile(function, False), args, repeats)
+    return [
+        Contender(family, "eager", partial(_repeated, function, args, repeats), leaves),
+        Contender(family, "compiled", compiled, leaves, compiled=True),
+        *with_cuda_graphs(family, function, args, leaves, repeats),
+    ]
 
 
 def installed(package: str) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.utils import prune
 import resrgat_fast as rf
 from resrgat_fast.plain import PlainResRGAT, PlainSGRU
 
-from ..baselines import eager_and_compiled
+from ..baselines import eager_and_compiled, with_cuda_graphs
 from ..expert import ExpertResRGAT
 from ..measure import MB, OURS, Case, Contender, Timing
 from ..workloads import Loader, Workload
@@ -21,6 +22,7 @@ DROPOUTS = ("dropout", "attention_dropout")
 FLOOR_PRODUCTS = 15
 STACK_DEPTH = 16
 EDGE_DIM = 16
+HALF_TOLERANCE = 2e-2
 # Where edges of one source and type differ in their messages or their values.
 PER_EDGE: dict[str, dict[str, Any]] = {
     f"{EDGE_DIM} features": {"edge_dim": EDGE_DIM},
@@ -47,9 +49,11 @@ def against_plain(
     x = work.random(work.num_nodes, work.width) if x is None else x
     leaves = _leaves(conv, x, edge_attr)
     args = (x, work.edge_index, work.edge_type, edge_attr)
+    prepared = (x, work.graph, None, edge_attr)
     contenders = [
-        Contender(OURS, "prepared", lambda: conv(x, work.graph, edge_attr=edge_attr), leaves),
+        Contender(OURS, "prepared", partial(conv, *prepared), leaves),
         *eager_and_compiled("plain", PlainResRGAT(conv), args, leaves),
+        *with_cuda_graphs(OURS, conv, prepared, leaves),
     ]
     return Case(name, work.name, work.sizes, contenders)
 
@@ -121,6 +125,7 @@ def wide(load: Loader, name: str) -> Iterator[Case]:
     yield _many_heads(work)
     yield against_plain("pruned", work, _pruned(_conv(work)))
     yield _bfloat16(work)
+    yield _autocast(work)
     yield _stack(work)
 
     if work.device.type == "cpu":
@@ -130,6 +135,13 @@ def wide(load: Loader, name: str) -> Iterator[Case]:
             yield against_plain("one-thread", work, _conv(work))
         finally:
             torch.set_num_threads(threads)
+    else:
+        precision = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high")
+        try:
+            yield dataclasses.replace(against_plain("tf32", work, _conv(work)), tolerance=5e-3)
+        finally:
+            torch.set_float32_matmul_precision(precision)
 
 
 def _per_edge(work: Workload, options: dict[str, Any]) -> tuple[rf.ResRGATConv, Tensor | None]:
@@ -197,7 +209,15 @@ def _bfloat16(work: Workload) -> Case:
     exact, exact_x = PlainResRGAT(copy.deepcopy(conv).float()), x.detach().float().requires_grad_()
     args = (exact_x, work.edge_index, work.edge_type)
     case.truth = Contender("plain", "float32", lambda: exact(*args), _leaves(exact, exact_x))
-    case.tolerance = 2e-2
+    case.tolerance = HALF_TOLERANCE
+    return case
+
+
+def _autocast(work: Workload) -> Case:
+    case = against_plain("autocast", work, _conv(work))
+    case.truth, case.tolerance = copy.copy(case.contenders[1]), HALF_TOLERANCE
+    for contender in case.contenders:
+        contender.forward = torch.autocast(work.device.type, torch.bfloat16)(contender.forward)
     return case
 
 
@@ -212,6 +232,7 @@ def _stack(work: Workload) -> Case:
     contenders = [
         Contender(OURS, "prepared", lambda: stack(x, work.graph), leaves),
         *eager_and_compiled("plain", PlainResRGAT(conv), args, leaves, repeats=STACK_DEPTH),
+        *with_cuda_graphs(OURS, stack, (x, work.graph), leaves),
     ]
     return Case("stack", work.name, {**work.sizes, "repeats": STACK_DEPTH}, contenders)
 

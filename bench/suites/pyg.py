@@ -13,7 +13,13 @@ from resrgat_fast.nn.pyg_layers import DROP_INS
 from resrgat_fast.nn.pyg_layers.attention import AttentionDropIn
 from resrgat_fast.nn.pyg_layers.examples import NODE, Example, features_of, reads_edge_attr
 
-from ..baselines import eager_and_compiled, turbo_gnn_attention, turbo_gnn_gatv2, turbo_gnn_serves
+from ..baselines import (
+    eager_and_compiled,
+    turbo_gnn_attention,
+    turbo_gnn_gatv2,
+    turbo_gnn_serves,
+    with_cuda_graphs,
+)
 from ..measure import OURS, Case, Contender, Timing, fastest
 from ..workloads import Loader, Workload
 from .layer import saved_share
@@ -86,6 +92,8 @@ def against_pyg(work: Workload, name: str, example: Example) -> Case:
         return features_of(theirs({NODE: x} if example.takes_dictionaries else x, *others))
 
     contenders += eager_and_compiled("PyG", stock, (x, *raw[1:]), leaves)
+    if not example.takes_dictionaries:
+        contenders += with_cuda_graphs(OURS, ours, prepared, our_leaves)
     if isinstance(ours, AttentionDropIn) and attr is None and not example.typed:
         linears = [module for module in theirs.children() if isinstance(module, pyg.Linear)]
         weights = [x, *(parameter for linear in linears for parameter in linear.parameters())]
