@@ -23,4 +23,4 @@ cd "$copy"
 LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 python -m pytest -q --capture=sys -k "cpu or cpp" \
   tests/test_{values,inputs,refusals,softmax,dropout,graph,golden,hop_index,hop_propagate}.py \
-  tests/test_{prepare,edited_parameters}.py "$@"
+  tests/test_{prepare,edited_parameters,aggregate,typed_product,edge_features,node_update,sgru}.py "$@"
