@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -51,7 +50,7 @@ def against_plain(
     args = (x, work.edge_index, work.edge_type, edge_attr)
     prepared = (x, work.graph, None, edge_attr)
     contenders = [
-        Contender(OURS, "prepared", partial(conv, *prepared), leaves),
+        Contender(OURS, "prepared", lambda: conv(*prepared), leaves),
         *eager_and_compiled("plain", PlainResRGAT(conv), args, leaves),
         *with_cuda_graphs(OURS, conv, prepared, leaves),
     ]
