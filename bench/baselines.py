@@ -20,7 +20,7 @@ def _repeated(call: Callable[..., Tensor], args: Sequence[Any], repeats: int) ->
     return out
 
 
-def _compile(function: Callable[..., Tensor], cuda_graphs: bool) -> Callable[..., Tensor]:
+def compile_static(function: Callable[..., Any], cuda_graphs: bool = False) -> Callable[..., Any]:
     # Inductor writes the thread count into its loops, so the count must key its cache.
     options: Any = {"cpp.threads": torch.get_num_threads(), "triton.cudagraphs": cuda_graphs}
     return torch.compile(function, dynamic=False, options=options)
@@ -36,7 +36,7 @@ def with_cuda_graphs(
     """`function(*args)` as `torch.compile(mode="reduce-overhead")` runs it, if it is on a GPU."""
     if not any(isinstance(t, Tensor) and t.is_cuda for t in (*args, *leaves)):
         return []
-    call = _compile(function, True)
+    call = compile_static(function, cuda_graphs=True)
 
     def forward() -> Tensor:
         torch.compiler.cudagraph_mark_step_begin()
@@ -53,7 +53,7 @@ def eager_and_compiled(
     repeats: int = 1,
 ) -> list[Contender]:
     """`function(*args)` eager, compiled for these shapes, and on a GPU with CUDA graphs too."""
-    compiled = partial(_repeated, _compile(function, False), args, repeats)
+    compiled = partial(_repeated, compile_static(function), args, repeats)
     return [
         Contender(family, "eager", partial(_repeated, function, args, repeats), leaves),
         Contender(family, "compiled", compiled, leaves, compiled=True),

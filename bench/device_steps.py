@@ -1,7 +1,6 @@
 """The steps whose device time `gpu_static` estimates: one layer or op, forward and backward."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,22 +16,13 @@ from resrgat_fast.nn.pyg_layers.examples import Example, features_of
 from resrgat_fast.plain import PlainResRGAT, PlainSGRU
 from resrgat_fast.reference.prepare import RawEdges
 
+from .measure import tf32
 from .suites.hops import Bags, hops_for
 from .suites.pyg import examples, features
 from .workloads import Workload
 
 Step = Callable[[], object]
 Steps = tuple[Step, Step]  # ours, and stock
-
-
-@contextlib.contextmanager
-def _precision(mode: str) -> Iterator[None]:
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if mode == "tf32" else "ieee"
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before
 
 
 def _step(call: Callable[..., Any], args: Sequence[Any], upstream: Tensor, mode: str = "") -> Step:
@@ -42,7 +32,7 @@ def _step(call: Callable[..., Any], args: Sequence[Any], upstream: Tensor, mode:
     grad = upstream.detach()
 
     def step() -> None:
-        with _precision(mode):
+        with tf32(mode == "tf32"):
             with torch.autocast("cpu", torch.bfloat16, enabled=mode == "autocast"):
                 out = features_of(call(*(arg() if callable(arg) else arg for arg in args)))
             torch.autograd.grad(out, leaves, grad, allow_unused=True)

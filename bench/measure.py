@@ -98,6 +98,17 @@ class Step:
         return self.gradients[key]
 
 
+@contextlib.contextmanager
+def tf32(allowed: bool = True) -> Iterator[None]:
+    """Whether a GPU's float32 products may round to TF32."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
 def difference(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
     """The largest relative error, in the 2-norm, of any tensor; NaN if one holds a NaN."""
     norms = [torch.linalg.vector_norm(t.double()) for t in want]

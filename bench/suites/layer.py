@@ -14,7 +14,7 @@ from resrgat_fast.plain import PlainResRGAT, PlainSGRU
 
 from ..baselines import eager_and_compiled, with_cuda_graphs
 from ..expert import ExpertResRGAT
-from ..measure import MB, OURS, Case, Contender, Timing
+from ..measure import MB, OURS, Case, Contender, Timing, tf32
 from ..workloads import Loader, Workload
 
 DROPOUTS = ("dropout", "attention_dropout")
@@ -135,12 +135,8 @@ def wide(load: Loader, name: str) -> Iterator[Case]:
         finally:
             torch.set_num_threads(threads)
     else:
-        precision = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("high")
-        try:
+        with tf32():
             yield dataclasses.replace(against_plain("tf32", work, _conv(work)), tolerance=5e-3)
-        finally:
-            torch.set_float32_matmul_precision(precision)
 
 
 def _per_edge(work: Workload, options: dict[str, Any]) -> tuple[rf.ResRGATConv, Tensor | None]:

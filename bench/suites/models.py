@@ -14,6 +14,7 @@ from torch_geometric.utils import to_torch_csr_tensor
 import resrgat_fast as rf
 from resrgat_fast.plain import PlainResRGAT
 
+from ..baselines import compile_static
 from ..measure import OURS, Case, Contender
 from ..workloads import Loader, Workload
 
@@ -53,8 +54,7 @@ def _trains(
         parameter.grad = torch.zeros_like(parameter)
     optimizer.step()
     optimizer.zero_grad()
-    options = {"cpp.threads": torch.get_num_threads()}
-    run = torch.compile(model, dynamic=False, options=options) if compiled else model  # type: ignore[arg-type]
+    run = compile_static(model) if compiled else model
 
     @torch.enable_grad()
     def step() -> Sequence[Tensor]:
